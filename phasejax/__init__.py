@@ -1,0 +1,29 @@
+"""Reinforcement learning in a world that changes.
+
+The public names are those below, and those that `envs`, `certify` and `analysis` export. They load on
+first use, so that importing the package is quick.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+_SUBPACKAGES = ("analysis", "certify", "envs")
+_EXPORTS = {
+    "core.environment": ("Environment", "Outcome", "State", "TimeStep"),
+    "core.pytree": ("static",),
+    "core.schedule": ("Schedule",),
+    "core.spaces": ("Box", "Discrete", "MultiDiscrete"),
+    "analysis.shift": ("Shift", "shift"),
+    "studies.storage": ("load", "save"),
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted([*_SUBPACKAGES, *_MODULE_OF])
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBPACKAGES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name in _MODULE_OF:
+            return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

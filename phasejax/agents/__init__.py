@@ -1,0 +1,1 @@
+"""Networks, the rollout, the PPO update and the architectures."""

@@ -1,0 +1,33 @@
+"""The `phasejax` command. Each subcommand is a module with a `Command` dataclass, and imports JAX only to run."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+import tyro
+
+from phasejax.core import checks
+
+COMMANDS = {
+    "compare": "share one policy across phases, or specialise?",
+    "certify": "bound the probability of ever reaching an unsafe state",
+    "shift": "did the environment really move, or is that noise?",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand and return its exit status. Bad input gives a message and status 2."""
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help"):
+        print("usage: phasejax COMMAND [--help] ...\n\nReinforcement learning in a world that changes.\n")
+        print("\n".join(f"  {command:<9}{summary}" for command, summary in COMMANDS.items()))
+        return 0
+    try:
+        module = importlib.import_module(f"{__name__}.{checks.choice('command', name, COMMANDS)}")
+        config = (tyro.conf.FlagCreatePairsOff,)
+        return tyro.cli(module.Command, prog=f"phasejax {name}", args=arguments, config=config).run()
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        print(f"phasejax: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""The environment contract, spaces, schedules and the transition graph."""

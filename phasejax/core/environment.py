@@ -1,0 +1,201 @@
+"""The environment contract: an author writes the physics, and the library owns the clock."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from phasejax.core import checks
+from phasejax.core.pytree import Frozen, select
+from phasejax.core.schedule import MAX_STEPS, Schedule
+from phasejax.core.spaces import Box, Space
+
+
+class TimeStep(Frozen):
+    """What a step returns. `reward`, the flags and `info` belong to the step just taken; the rest is new."""
+
+    obs: Float[Array, "*players obs"]
+    reward: Float[Array, "*players"]
+    terminated: Bool[Array, ""]
+    truncated: Bool[Array, ""]
+    phase: Int[Array, ""]
+    clock: Int[Array, ""]
+    occurrence: Int[Array, ""]
+    action_mask: Bool[Array, "*players options"] | None
+    """None for a Box."""
+    budget: Float[Array, "*players"] | None
+    """None without a shield."""
+    info: dict[str, Array]
+
+
+class Outcome(Frozen):
+    """What `Environment.transition` returns. `info` has the same keys, shapes and dtypes at every step."""
+
+    physical: Any
+    reward: Float[ArrayLike, "*players"]
+    terminated: Bool[ArrayLike, ""] = False
+    info: Mapping[str, ArrayLike] | None = None
+
+
+class State(Frozen):
+    """The author's state, and the position in the schedule. No counter here grows with the run."""
+
+    physical: Any
+    block: Int[Array, ""]
+    clock: Int[Array, ""]
+    blocks_left: Int[Array, ""]
+
+
+class Environment(Frozen):
+    """A phase-structured environment as pure functions.
+
+    A subclass declares its fields, and writes `action_space`, `initial`, `transition` and `observe`;
+    `boundary` and `legal_actions` are optional. An episode is truncated after `cycles` passes through
+    the schedule. Nothing resets by itself.
+    """
+
+    schedule: Schedule
+    cycles: int = 1
+    fixed_phase: Int[Array, ""] | None = None
+    """Set by `fix_phase`."""
+
+    version: ClassVar[int] = 1
+    """Rises when the behaviour of an environment changes."""
+    ppo_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The PPO fields that suit this environment, used where the caller names none."""
+    evaluation_episodes: ClassVar[int] = 10
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.schedule, Schedule):
+            raise TypeError(f"schedule must be a Schedule, not {self.schedule!r}")
+        cycles = checks.whole("cycles", self.cycles, most=MAX_STEPS // self.schedule.period)
+        if cycles > 1 and not self.schedule.periodic:
+            raise ValueError(f"cycles={cycles} needs a periodic schedule; leave it out to play this one once")
+        self._assign(cycles=cycles)
+
+    # What an author writes.
+
+    @property
+    def action_space(self) -> Space:
+        raise NotImplementedError(f"{type(self).__name__} must define action_space")
+
+    @property
+    def players(self) -> int | None:
+        """The length of a game's leading player axis; None for a single agent, which has no such axis."""
+        return None
+
+    def initial(self, key: PRNGKeyArray, phase: Int[Array, ""]) -> Any:
+        """The physical state, any pytree of arrays, of an episode that starts in `phase`."""
+        raise NotImplementedError(f"{type(self).__name__} must define initial")
+
+    def transition(self, key: PRNGKeyArray, physical: Any, action: Array, phase: Int[Array, ""]) -> Outcome:
+        """One step under the dynamics and reward of `phase`."""
+        raise NotImplementedError(f"{type(self).__name__} must define transition")
+
+    def observe(
+        self, key: PRNGKeyArray, physical: Any, phase: Int[Array, ""]
+    ) -> Float[Array, "*players obs"]:
+        """The physical observation. An architecture adds the phase and the clock itself."""
+        raise NotImplementedError(f"{type(self).__name__} must define observe")
+
+    def boundary(self, key: PRNGKeyArray, physical: Any, phase: Int[Array, ""]) -> Any:
+        """The physical state on entering a block of `phase`. By default it is carried unchanged."""
+        return physical
+
+    def legal_actions(self, physical: Any, phase: Int[Array, ""]) -> Bool[Array, "*players options"] | None:
+        """The action mask, with at least one legal option for each choice. By default all are legal."""
+        if isinstance(self.action_space, Box):
+            return None
+        leading = () if self.players is None else (self.players,)
+        return jnp.ones((*leading, sum(self.action_space.sizes)), bool)
+
+    # What the library provides.
+
+    @property
+    def phases(self) -> int:
+        return self.schedule.phases
+
+    @property
+    def episode_steps(self) -> int:
+        """Steps in an episode on the whole schedule that does not terminate early."""
+        return int(self.cycles) * self.schedule.period
+
+    def fix_phase(self, phase: Int[ArrayLike, ""]) -> Self:
+        """A specialist's view: each episode is one block of `phase`, drawn evenly if there are several."""
+        if not isinstance(phase, jax.core.Tracer):
+            checks.whole("phase", phase, least=0, most=self.phases - 1)
+        return self.replace(fixed_phase=jnp.asarray(phase, jnp.int32))
+
+    def reset(
+        self, key: PRNGKeyArray, *, offset: Float[ArrayLike, ""] | None = None
+    ) -> tuple[State, TimeStep]:
+        """Start an episode. `offset` in [0, 1) skips that share of its first cycle."""
+        initial_key, block_key, observe_key = jax.random.split(key, 3)
+        state = self._first_position(block_key, offset)
+        phase = self.schedule.order[state.block]
+        state = state.replace(physical=jax.tree.map(_strong, self.initial(initial_key, phase)))
+        leading = () if self.players is None else (self.players,)
+        action = jax.eval_shape(self.action_space.sample, key)
+        action = jax.ShapeDtypeStruct(leading + action.shape, action.dtype)
+        shapes = jax.eval_shape(self.transition, key, state.physical, action, phase)
+        blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes.replace(physical=None))
+        return state, self._time_step(observe_key, state, blank)
+
+    def step(self, key: PRNGKeyArray, state: State, action: ArrayLike) -> tuple[State, TimeStep]:
+        """Take one step. After a termination or a truncation, the caller resets."""
+        transition_key, boundary_key, observe_key = jax.random.split(key, 3)
+        schedule = self.schedule
+        outcome = self.transition(
+            transition_key, state.physical, jnp.asarray(action), schedule.order[state.block]
+        )
+        block_over = state.clock + 1 >= schedule.durations[state.block]
+        following = schedule.following(state.block) if self.fixed_phase is None else state.block
+        entered = self.boundary(boundary_key, outcome.physical, schedule.order[following])
+        state = State(
+            physical=jax.tree.map(_strong, select(block_over, entered, outcome.physical)),
+            block=jnp.where(block_over, following, state.block),
+            clock=jnp.where(block_over, 0, state.clock + 1),
+            blocks_left=state.blocks_left - block_over,
+        )
+        return state, self._time_step(observe_key, state, outcome)
+
+    def _first_position(self, key: PRNGKeyArray, offset: Float[ArrayLike, ""] | None) -> State:
+        schedule, block, clock = self.schedule, jnp.int32(0), jnp.int32(0)
+        if self.fixed_phase is not None:
+            candidates = schedule.order == self.fixed_phase
+            if schedule.max_occurrences > 1:
+                candidates = jnp.where(candidates, jax.random.uniform(key, candidates.shape), -1)
+            block = jnp.argmax(candidates).astype(jnp.int32)
+            if offset is not None:
+                clock = (offset * schedule.durations[block]).astype(jnp.int32)
+            return State(physical=None, block=block, clock=clock, blocks_left=jnp.int32(1))
+        if offset is not None:
+            ends = jnp.cumsum(schedule.durations, dtype=jnp.int32)
+            time = jnp.minimum((offset * ends[-1]).astype(jnp.int32), ends[-1] - 1)
+            block = jnp.sum(ends <= time, dtype=jnp.int32)
+            clock = time - ends[block] + schedule.durations[block]
+        blocks_left = jnp.int32(self.cycles) * schedule.blocks - block
+        return State(physical=None, block=block, clock=clock, blocks_left=blocks_left)
+
+    def _time_step(self, key: PRNGKeyArray, state: State, outcome: Outcome) -> TimeStep:
+        phase = self.schedule.order[state.block]
+        return TimeStep(
+            obs=jnp.asarray(self.observe(key, state.physical, phase), jnp.float32),
+            reward=jnp.asarray(outcome.reward, jnp.float32),
+            terminated=jnp.asarray(outcome.terminated, bool),
+            truncated=state.blocks_left <= 0,
+            phase=phase,
+            clock=state.clock,
+            occurrence=self.schedule.occurrences[state.block],
+            action_mask=self.legal_actions(state.physical, phase),
+            budget=None,
+            info={name: _strong(value) for name, value in (outcome.info or {}).items()},
+        )
+
+
+def _strong(value: ArrayLike) -> Array:
+    """A weakly typed leaf would change type in its first step, and so compile everything twice."""
+    array = jnp.asarray(value)
+    return jnp.asarray(array, array.dtype)

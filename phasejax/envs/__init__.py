@@ -1,0 +1,1 @@
+"""Phase environments and games."""
