@@ -1,0 +1,64 @@
+"""How much the phases share. An architecture only chooses the inputs of the one rollout and update."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+from phasejax.agents.settings import layer_widths
+from phasejax.core import checks
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    """The options of every architecture.
+
+    Args:
+        clock: observe the sine and cosine of the share of the block that has passed.
+        occurrence: observe which of a repeated phase's blocks this is, one-hot.
+        hidden: layer widths for this architecture alone, in place of `PPO.hidden`.
+    """
+
+    clock: bool = False
+    occurrence: bool = False
+    hidden: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            if isinstance(option.default, bool):
+                checks.flag(option.name, getattr(self, option.name))
+        if self.hidden is not None:
+            vars(self).update(hidden=layer_widths(self.hidden))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shared(Architecture):
+    """One network for all phases. With `phase=False, clock=False` it is blind to the schedule."""
+
+    phase: bool = True
+    clock: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Multihead(Architecture):
+    """One body and one critic, which observe the phase, with a linear action head for each phase."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Multipolicy(Architecture):
+    """One whole learner for each phase, trained on episodes of that phase alone with an equal share of steps.
+
+    Those episodes end in a truncation; with `terminal=True` nothing is expected after them.
+    """
+
+    terminal: bool = False
+
+
+def defaults() -> dict[str, Architecture]:
+    return {"shared": Shared(), "multihead": Multihead(), "multipolicy": Multipolicy()}
+
+
+def check_architecture(name: str, architecture: object) -> Architecture:
+    if isinstance(architecture, str):
+        return defaults()[checks.choice(name, architecture, defaults())]
+    if not isinstance(architecture, Architecture):
+        raise TypeError(f"{name} must be Shared(), Multihead() or Multipolicy(), not {architecture!r}")
+    return architecture

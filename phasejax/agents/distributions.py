@@ -1,0 +1,68 @@
+"""Action distributions over a network's outputs. No other module touches distrax."""
+
+from collections.abc import Sequence
+
+import distrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from phasejax.core.spaces import Box, Discrete, Space
+
+# Finite, so that a masked option adds 0 × finite to the entropy and its gradient, never NaN.
+MASKED_LOGIT = -1e30
+
+Outputs = Float[Array, "batch outputs"]
+Mask = Bool[Array, "batch outputs"] | None
+
+
+def output_size(space: Space) -> int:
+    return len(space.low) if isinstance(space, Box) else sum(space.sizes)
+
+
+def draw_noise(space: Space, key: PRNGKeyArray, batch: tuple[int, ...]) -> Float[Array, "*batch outputs"]:
+    """All the randomness of `choose`, so that a rollout can draw it before its sequential part."""
+    draw = jax.random.normal if isinstance(space, Box) else jax.random.gumbel
+    return draw(key, (*batch, output_size(space)), jnp.float32)
+
+
+def choose(space: Space, outputs: Outputs, log_std: Array | None, mask: Mask, noise: Outputs | None) -> Array:
+    """A sample, unclipped; or with no `noise`, the most likely action."""
+    if isinstance(space, Box):
+        assert log_std is not None
+        return outputs if noise is None else outputs + jnp.exp(log_std) * noise
+    scores = _logits(space.sizes, outputs if noise is None else outputs + noise, mask)
+    entries = jnp.argmax(scores, -1).astype(jnp.int32)
+    return entries[..., 0] if isinstance(space, Discrete) else entries
+
+
+def playable(space: Space, action: Array) -> Array:
+    if isinstance(space, Box):
+        return jnp.clip(action, np.float32(space.low), np.float32(space.high))
+    return action
+
+
+def log_prob_and_entropy(
+    space: Space, outputs: Outputs, log_std: Array | None, mask: Mask, action: Array
+) -> tuple[Float[Array, " batch"], Float[Array, " batch"]]:
+    if isinstance(space, Box):
+        assert log_std is not None
+        entries = distrax.Normal(outputs, jnp.exp(log_std))
+    else:
+        entries = distrax.Categorical(_logits(space.sizes, outputs, mask))
+        action = action[..., None] if isinstance(space, Discrete) else action
+    return entries.log_prob(action).sum(-1), entries.entropy().sum(-1)
+
+
+def _logits(sizes: Sequence[int], outputs: Outputs, mask: Mask) -> Float[Array, "batch entries widest"]:
+    """One row of logits for each entry of the action, with short rows padded like masked options."""
+    if mask is not None:
+        outputs = jnp.where(mask, outputs, MASKED_LOGIT)
+    counts = np.array(sizes)
+    options = np.arange(counts.max())
+    if np.all(counts == len(options)):
+        return outputs.reshape(*outputs.shape[:-1], len(counts), len(options))
+    real = options < counts[:, None]
+    columns = np.where(real, (counts.cumsum() - counts)[:, None] + options, 0)
+    return jnp.where(real, outputs[..., columns], MASKED_LOGIT)

@@ -1,0 +1,146 @@
+"""The actor and the critic, and the features that they read."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from phasejax.agents import distributions
+from phasejax.agents.architectures import Architecture, Multihead, Multipolicy, Shared
+from phasejax.core.environment import Environment, TimeStep
+from phasejax.core.schedule import Schedule
+from phasejax.core.spaces import Box, Space
+
+Params = dict[str, Any]
+Dwells = Int[Array, "phases occurrences"]
+
+
+class TanhLayers(nn.Module):
+    widths: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, inputs: Float[Array, "batch features"]) -> Float[Array, "batch width"]:
+        for index, width in enumerate(self.widths):
+            layer = nn.Dense(
+                width, kernel_init=nn.initializers.orthogonal(math.sqrt(2)), name=f"layer{index}"
+            )
+            inputs = tanh(layer(inputs))
+        return inputs
+
+
+@jax.custom_jvp
+def tanh(inputs: Array) -> Array:
+    return jnp.tanh(inputs)
+
+
+@tanh.defjvp
+def _tanh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # JAX's own rule keeps a second array for the backward pass.
+    outputs = tanh(primals[0])
+    return outputs, tangents[0] * (1 - outputs * outputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network:
+    """The shape of one learner's networks. The parameters are a plain dictionary that travels apart."""
+
+    architecture: Architecture
+    hidden: tuple[int, ...]
+    space: Space
+    obs_size: int
+    phases: int
+    occurrences: int
+    reads_budget: bool
+
+    @classmethod
+    def for_environment(
+        cls, env: Environment, architecture: Architecture, hidden: tuple[int, ...]
+    ) -> "Network":
+        if not isinstance(env.action_space, Space):
+            raise TypeError(
+                f"action_space must be a Box, Discrete or MultiDiscrete, not {env.action_space!r}"
+            )
+        _, first = jax.eval_shape(lambda: env.reset(jax.random.key(0)))
+        if first.obs.ndim != 1:
+            raise ValueError(f"observe must return a vector, not shape {first.obs.shape}; flatten it")
+        return cls(
+            architecture=architecture,
+            hidden=hidden,
+            space=env.action_space,
+            obs_size=first.obs.shape[-1],
+            phases=env.phases,
+            occurrences=env.schedule.max_occurrences,
+            reads_budget=first.budget is not None,
+        )
+
+    @property
+    def specialised(self) -> bool:
+        return isinstance(self.architecture, Multipolicy)
+
+    @property
+    def learners(self) -> int:
+        return self.phases if self.specialised else 1
+
+    @property
+    def heads(self) -> int:
+        return self.phases if isinstance(self.architecture, Multihead) else 1
+
+    @property
+    def reads_phase(self) -> bool:
+        return self.architecture.phase if isinstance(self.architecture, Shared) else not self.specialised
+
+    def features(self, seen: TimeStep, dwells: Dwells) -> Float[Array, "*batch features"]:
+        """[observation, budget, one-hot phase, clock, one-hot occurrence], or those that it reads."""
+        parts = [seen.obs]
+        if self.reads_budget:
+            assert seen.budget is not None
+            parts.append(seen.budget[..., None])
+        if self.reads_phase:
+            parts.append(jax.nn.one_hot(seen.phase, self.phases, dtype=jnp.float32))
+        if self.architecture.clock:
+            angle = 2 * jnp.pi * seen.clock.astype(jnp.float32) / dwells[seen.phase, seen.occurrence]
+            parts += [jnp.sin(angle)[..., None], jnp.cos(angle)[..., None]]
+        if self.architecture.occurrence:
+            parts.append(jax.nn.one_hot(seen.occurrence, self.occurrences, dtype=jnp.float32))
+        return jnp.concatenate(parts, -1)
+
+    def init(self, key: PRNGKeyArray, features: Float[Array, "batch features"]) -> Params:
+        actor_key, critic_key, value_key, head_key = jax.random.split(key, 4)
+        width, outputs = (features.shape[-1], *self.hidden)[-1], distributions.output_size(self.space)
+
+        def linear(key: PRNGKeyArray, size: int, gain: float) -> Params:
+            kernel = nn.initializers.orthogonal(gain)(key, (width, size), jnp.float32)
+            return {"kernel": kernel, "bias": jnp.zeros(size, jnp.float32)}
+
+        params = {
+            "actor": TanhLayers(self.hidden).init(actor_key, features).get("params", {}),
+            "critic": TanhLayers(self.hidden).init(critic_key, features).get("params", {}),
+            "value": linear(value_key, 1, 1.0),
+            "heads": jax.vmap(lambda key: linear(key, outputs, 0.01))(jax.random.split(head_key, self.heads)),
+        }
+        return params | ({"log_std": jnp.zeros(outputs, jnp.float32)} if isinstance(self.space, Box) else {})
+
+    def actor(
+        self, params: Params, features: Float[Array, "batch features"], phase: Int[Array, " batch"]
+    ) -> distributions.Outputs:
+        """Means or logits, from the head of each sample's phase."""
+        body = TanhLayers(self.hidden).apply({"params": params["actor"]}, features)
+        kernel, bias = params["heads"]["kernel"], params["heads"]["bias"]
+        if self.heads == 1:
+            return body @ kernel[0] + bias[0]
+        every_head = jnp.einsum("bw,hwo->bho", body, kernel) + bias
+        return jnp.where(phase[:, None, None] == jnp.arange(self.heads)[:, None], every_head, 0).sum(1)
+
+    def critic(self, params: Params, features: Float[Array, "batch features"]) -> Float[Array, " batch"]:
+        body = TanhLayers(self.hidden).apply({"params": params["critic"]}, features)
+        return (body @ params["value"]["kernel"] + params["value"]["bias"])[:, 0]
+
+
+def dwell_table(schedule: Schedule) -> Dwells:
+    """The duration of each occurrence of each phase; 0 where there is no such block."""
+    table = jnp.zeros((schedule.phases, schedule.max_occurrences), jnp.int32)
+    return table.at[schedule.order, schedule.occurrences].set(schedule.durations)

@@ -1,0 +1,137 @@
+"""PPO's settings."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+
+from phasejax.core import checks
+from phasejax.core.environment import Environment
+from phasejax.core.pytree import Frozen, static
+
+MAX_ROLLOUT = 2**24
+
+
+class _Unnamed:
+    def __repr__(self) -> str:
+        return "<default>"
+
+    def __reduce__(self) -> str:
+        return "_UNNAMED"
+
+
+_UNNAMED: Any = _Unnamed()
+_DEFAULTS = {
+    "hidden": (256, 256),
+    "num_envs": 8,
+    "rollout_steps": 256,
+    "minibatch_size": 256,
+    "epochs": 10,
+    "normalize_obs": False,
+    "normalize_reward": False,
+    "stagger": False,
+    "learning_rate": 3e-4,
+    "gamma": 0.99,
+    "gae_lambda": 0.95,
+    "clip_range": 0.2,
+    "entropy_coef": 0.01,
+    "value_coef": 0.5,
+    "max_grad_norm": 0.5,
+    "target_kl": 0.03,
+}
+_RANGES: dict[str, dict[str, float]] = {
+    "learning_rate": {"least": 0},
+    "gamma": {"least": 0, "most": 1},
+    "gae_lambda": {"least": 0, "most": 1},
+    "clip_range": {"above": 0},
+    "entropy_coef": {"least": 0},
+    "value_coef": {"least": 0},
+    "max_grad_norm": {"above": 0},
+    "target_kl": {"above": 0},
+}
+
+
+class PPO(Frozen):
+    """Changes to PPO's settings. A field that is not named keeps the environment's default.
+
+    Args:
+        hidden: the widths of the actor's and the critic's tanh layers.
+        num_envs, rollout_steps: each learner steps this many environments this far between updates.
+        minibatch_size, epochs: an update passes over the rollout this often, in minibatches that divide it.
+        normalize_obs, normalize_reward: running normalisers, as in Stable-Baselines3's VecNormalize.
+        stagger: spread a learner's environments over the cycle, instead of starting all in its first phase.
+        target_kl: an update stops once the policy has moved 1.5 times this far. None turns the stop off.
+
+    The real-valued fields are traced, so changing them compiles nothing anew.
+    """
+
+    hidden: Sequence[int] = static(default=_UNNAMED)
+    num_envs: int = static(default=_UNNAMED)
+    rollout_steps: int = static(default=_UNNAMED)
+    minibatch_size: int = static(default=_UNNAMED)
+    epochs: int = static(default=_UNNAMED)
+    normalize_obs: bool = static(default=_UNNAMED)
+    normalize_reward: bool = static(default=_UNNAMED)
+    stagger: bool = static(default=_UNNAMED)
+    learning_rate: float = _UNNAMED
+    gamma: float = _UNNAMED
+    gae_lambda: float = _UNNAMED
+    clip_range: float = _UNNAMED
+    entropy_coef: float = _UNNAMED
+    value_coef: float = _UNNAMED
+    max_grad_norm: float = _UNNAMED
+    target_kl: float | None = _UNNAMED
+
+    def __new__(cls, *_: Any, **fields: Any) -> Self:
+        for name in fields:
+            checks.choice("PPO setting", name, _DEFAULTS)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        self._assign(**{name: _checked(name, value) for name, value in named(self).items()})
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PPO) and named(self) == named(other)
+
+    def __hash__(self) -> int:
+        return hash(tuple(named(self).items()))
+
+
+def named(ppo: PPO) -> dict[str, Any]:
+    values = {field.name: getattr(ppo, field.name) for field in dataclasses.fields(ppo)}  # type: ignore[arg-type]
+    return {name: value for name, value in values.items() if value is not _UNNAMED}
+
+
+def complete(ppo: PPO | None, env: Environment, *, hidden: Sequence[int] | None = None) -> PPO:
+    """Every field filled in: from `hidden`, then `ppo`, then the environment, then the general defaults."""
+    if not isinstance(ppo, PPO | None):
+        raise TypeError(f"ppo must be a PPO, such as PPO(hidden=(64, 64)), not {ppo!r}")
+    fields = {**_DEFAULTS, **env.ppo_defaults, **(named(ppo) if ppo else {})}
+    full = PPO(**fields | ({} if hidden is None else {"hidden": hidden}))  # type: ignore[arg-type]
+    size = checks.whole("num_envs × rollout_steps", full.num_envs * full.rollout_steps, most=MAX_ROLLOUT)
+    rollout = f"the rollout of {size:,} steps (num_envs={full.num_envs} × rollout_steps={full.rollout_steps})"
+    if full.minibatch_size > size:
+        raise ValueError(f"minibatch_size={full.minibatch_size} is larger than {rollout}; use at most {size}")
+    if size % full.minibatch_size:
+        mend = next(divisor for divisor in range(full.minibatch_size, size + 1) if size % divisor == 0)
+        raise ValueError(f"minibatch_size={full.minibatch_size} does not divide {rollout}; try {mend}")
+    return full
+
+
+def layer_widths(hidden: Sequence[int]) -> tuple[int, ...]:
+    if not hasattr(hidden, "__len__"):
+        raise TypeError(f"hidden must list the layers' widths, such as (64, 64), not {hidden!r}")
+    return tuple(checks.whole("each width in hidden", width, most=2**14) for width in hidden)
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name == "hidden":
+        return layer_widths(value)
+    if name in _RANGES:
+        unchecked = isinstance(value, jax.core.Tracer) or (name == "target_kl" and value is None)
+        return value if unchecked else checks.number(name, value, **_RANGES[name])
+    if isinstance(_DEFAULTS[name], bool):
+        return checks.flag(name, value)
+    # One advantage has no deviation to be normalised by.
+    return checks.whole(name, value, least=2 if name == "minibatch_size" else 1)
