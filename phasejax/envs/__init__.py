@@ -1,7 +1,19 @@
 """Phase environments and games."""
 
+from phasejax.envs.games import Bertrand, Chicken, Congestion, Gathering, MatrixGame, Pursuit, StagHunt
 from phasejax.envs.gridworld import PhaseGridWorld
 from phasejax.envs.haps import HAPS
 from phasejax.envs.pendulum import PhasePendulum
 
-__all__ = ["HAPS", "PhaseGridWorld", "PhasePendulum"]
+__all__ = [
+    "HAPS",
+    "Bertrand",
+    "Chicken",
+    "Congestion",
+    "Gathering",
+    "MatrixGame",
+    "PhaseGridWorld",
+    "PhasePendulum",
+    "Pursuit",
+    "StagHunt",
+]

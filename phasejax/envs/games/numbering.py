@@ -83,7 +83,7 @@ def _numbering(structure: Any) -> Numbering:
     with jax.core.eval_context():
         live = np.asarray(jax.jit(jax.vmap(is_live))(np.arange(count, dtype=np.int32)))
     positions = jax.tree.map(
-        lambda listed, *endings: np.concatenate([listed, *(np.int32(leaf)[None] for leaf in endings)]),
+        lambda listed, *endings: np.concatenate([listed, *(np.array([leaf], np.int32) for leaf in endings)]),
         decode(np.flatnonzero(live).astype(np.int32)),
         *game._endings(),
     )
