@@ -9,11 +9,21 @@ from typing import TYPE_CHECKING, Any
 
 _SUBPACKAGES = ("analysis", "certify", "envs")
 _EXPORTS = {
+    "agents.architectures": ("Multihead", "Multipolicy", "Shared"),
+    "agents.evaluation": ("Evaluation", "evaluate"),
+    "agents.policy": ("Policy",),
+    "agents.run": ("Run",),
+    "agents.settings": ("PPO",),
+    "agents.training": ("make_train", "train"),
+    "studies.comparison": ("Study", "compare"),
+    "analysis.paired": ("Difference",),
     "core.environment": ("Environment", "Outcome", "State", "TimeStep"),
     "core.pytree": ("static",),
     "core.schedule": ("Schedule",),
     "core.spaces": ("Box", "Discrete", "MultiDiscrete"),
-    "analysis.shift": ("Shift", "shift"),
+    "analysis.shifts.means": ("Shift", "shift"),
+    "studies.shifts.experiments": ("shift_experiment",),
+    "studies.shifts.playing": ("play",),
     "studies.storage": ("load", "save"),
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -55,6 +55,7 @@ class Network:
     phases: int
     occurrences: int
     reads_budget: bool
+    players: int | None
 
     @classmethod
     def for_environment(
@@ -65,8 +66,9 @@ class Network:
                 f"action_space must be a Box, Discrete or MultiDiscrete, not {env.action_space!r}"
             )
         _, first = jax.eval_shape(lambda: env.reset(jax.random.key(0)))
-        if first.obs.ndim != 1:
-            raise ValueError(f"observe must return a vector, not shape {first.obs.shape}; flatten it")
+        if first.obs.ndim != (1 if env.players is None else 2):
+            wanted = "a vector" if env.players is None else "one vector a player"
+            raise ValueError(f"observe must return {wanted}, not shape {first.obs.shape}; flatten it")
         return cls(
             architecture=architecture,
             hidden=hidden,
@@ -75,6 +77,7 @@ class Network:
             phases=env.phases,
             occurrences=env.schedule.max_occurrences,
             reads_budget=first.budget is not None,
+            players=env.players,
         )
 
     @property

@@ -63,7 +63,7 @@ class PPO(Frozen):
         stagger: spread a learner's environments over the cycle, instead of starting all in its first phase.
         target_kl: an update stops once the policy has moved 1.5 times this far. None turns the stop off.
 
-    The real-valued fields are traced, so changing them compiles nothing anew.
+    `stagger` and the real-valued fields are traced, so changing them compiles nothing anew.
     """
 
     hidden: Sequence[int] = static(default=_UNNAMED)
@@ -73,7 +73,7 @@ class PPO(Frozen):
     epochs: int = static(default=_UNNAMED)
     normalize_obs: bool = static(default=_UNNAMED)
     normalize_reward: bool = static(default=_UNNAMED)
-    stagger: bool = static(default=_UNNAMED)
+    stagger: bool = _UNNAMED
     learning_rate: float = _UNNAMED
     gamma: float = _UNNAMED
     gae_lambda: float = _UNNAMED
@@ -128,9 +128,10 @@ def layer_widths(hidden: Sequence[int]) -> tuple[int, ...]:
 def _checked(name: str, value: Any) -> Any:
     if name == "hidden":
         return layer_widths(value)
+    if isinstance(value, jax.core.Tracer) and name in {*_RANGES, "stagger"}:
+        return value
     if name in _RANGES:
-        unchecked = isinstance(value, jax.core.Tracer) or (name == "target_kl" and value is None)
-        return value if unchecked else checks.number(name, value, **_RANGES[name])
+        return None if name == "target_kl" and value is None else checks.number(name, value, **_RANGES[name])
     if isinstance(_DEFAULTS[name], bool):
         return checks.flag(name, value)
     # One advantage has no deviation to be normalised by.

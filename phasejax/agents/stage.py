@@ -1,69 +1,167 @@
-"""One learner's training: rollout, advantages and update, over and over."""
+"""A stage: rollout, advantages and update, over and over. A method is a list of stages."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
+from phasejax.agents import metrics
+from phasejax.agents.advantages import Batch, own_bootstrap, to_batch
 from phasejax.agents.minibatches import shuffled_minibatches
-from phasejax.agents.network import Network
-from phasejax.agents.rollout import Actors, collect, start_actors
+from phasejax.agents.network import Network, Params
+from phasejax.agents.players import each
+from phasejax.agents.rollout import Actors, Experience, Seat, rollout, start_actors
 from phasejax.agents.settings import PPO
-from phasejax.agents.update import DIAGNOSTICS, Weights, update
-from phasejax.core.environment import Environment
+from phasejax.agents.update import Scalars, Weights, loss, update
+from phasejax.core.devices import across
+from phasejax.core.environment import Environment, TimeStep
 from phasejax.core.pytree import Frozen, static
 
-# Metrics are summed into this many bins, so neither memory nor the compiled program depends on the budget.
-BINS = 100
-METRICS = ("reward_per_step", "episode_return", "episodes", "update_share", *DIAGNOSTICS)
+Stream = UInt32[Array, "2"]
+"""A random key as plain data, which any checkpoint can hold."""
+
+
+def to_key(stream: Stream) -> PRNGKeyArray:
+    return jax.random.wrap_key_data(stream, impl="threefry2x32")
 
 
 class Learner(Frozen):
+    """All that changes in training. In a game, `weights` and the seats have a leading player axis."""
+
     weights: Weights
     actors: Actors
-    specialty: Int[Array, ""]
-    """The phase that a specialist trains on."""
-    key: PRNGKeyArray
-    sums: Float[Array, "bins metrics"]
+    member: Int[Array, ""]
+    """Which of a seed's learners this is: for a specialist, its phase."""
+    extras: Any = None
+    """Whatever else a method carries."""
+
+
+class Training(Frozen):
+    """A learner, and how far it has come in its stage."""
+
+    learner: Learner
+    stream: Stream
+    done: Int[Array, ""]
+    totals: metrics.Totals
 
 
 class Stage(Frozen):
-    """What all learners of a run have in common."""
+    """Plain PPO for `updates` rollouts of each member. A method overrides the choices that it changes."""
 
     env: Environment
     ppo: PPO
-    updates_per_bin: int
+    updates: int
     network: Network = static()
 
-    def view(self, specialty: Int[Array, ""]) -> Environment:
-        return self.env.fix_phase(specialty) if self.network.specialised else self.env
+    # The choices of a method.
 
+    @property
+    def members(self) -> int:
+        """How many learners of one seed train independently."""
+        return self.network.learners
 
-def start(stage: Stage, seed_key: PRNGKeyArray, specialty: Int[Array, ""]) -> Learner:
-    init_key, reset_key, key = jax.random.split(jax.random.fold_in(seed_key, specialty), 3)
-    actors = start_actors(stage.network, stage.ppo, stage.view(specialty), reset_key)
-    return Learner(
-        weights=Weights.start(stage.network.init(init_key, actors.features)),
-        actors=actors,
-        specialty=specialty,
-        key=key,
-        sums=jnp.zeros((BINS, len(METRICS)), jnp.float32),
-    )
+    @property
+    def steps_per_update(self) -> int:
+        """Interactions of one member."""
+        return self.ppo.num_envs * self.ppo.rollout_steps
 
+    @property
+    def setup_steps(self) -> int:
+        """Interactions that `learners` takes, for one seed."""
+        return 0
 
-def advance(stage: Stage, first: Int[Array, ""], last: Int[Array, ""], learner: Learner) -> Learner:
-    """Run updates `first` to `last`, the last excluded. How a run is cut into such calls changes nothing."""
-    network, ppo, env = stage.network, stage.ppo, stage.view(learner.specialty)
-    count = ppo.num_envs * ppo.rollout_steps // ppo.minibatch_size
+    def learners(self, key: PRNGKeyArray, previous: Learner | None) -> Learner:
+        """The members of one seed, from those of the stage before."""
+        return across(lambda member: self.fresh(key, member), jnp.arange(self.members, dtype=jnp.int32))
 
-    def iterate(index: Int[Array, ""], learner: Learner) -> Learner:
-        key, rollout_key, shuffle_key = jax.random.split(learner.key, 3)
-        actors, batch, played = collect(
-            network, ppo, env, learner.weights.params, learner.actors, rollout_key
+    def view(self, learner: Learner) -> Environment:
+        return self.env.fix_phase(learner.member) if self.network.specialised else self.env
+
+    def bootstrap(self, params: Params, experience: Experience) -> Float[Array, "time envs"]:
+        if getattr(self.network.architecture, "terminal", False):
+            return jnp.zeros_like(experience.reward)
+        return own_bootstrap(self.network, params, experience)
+
+    def gradient(self, params: Params, minibatch: Batch) -> tuple[Params, Scalars]:
+        return jax.grad(loss, has_aux=True)(params, self.network, self.ppo, minibatch)
+
+    def iterate(self, key: PRNGKeyArray, learner: Learner) -> tuple[Learner, metrics.Shares]:
+        learner, shares, _ = self.play_and_learn(key, learner)
+        return learner, shares
+
+    def trained(self, learners: Learner) -> Learner:
+        """A seed's members, with the leading axis of the policy's networks."""
+        return learners
+
+    # What every method shares.
+
+    def fresh(self, key: PRNGKeyArray, member: Int[Array, ""]) -> Learner:
+        init_key, reset_key = jax.random.split(jax.random.fold_in(key, member))
+        env = self.env.fix_phase(member) if self.network.specialised else self.env
+        actors = start_actors(self.network, self.ppo, env, reset_key)
+        start = each(
+            self.network.players, lambda key, seat: Weights.start(self.network.init(key, seat.features))
         )
-        minibatches = shuffled_minibatches(shuffle_key, ppo.epochs, count, ppo.minibatch_size)
-        weights, learned = update(network, ppo, learner.weights, batch, minibatches)
-        metrics = jnp.stack([(played | learned)[name] for name in METRICS])
-        sums = learner.sums.at[index // stage.updates_per_bin].add(metrics)
-        return learner.replace(weights=weights, actors=actors, key=key, sums=sums)
+        return Learner(weights=start(self._player_keys(init_key), actors.seats), actors=actors, member=member)
 
-    return jax.lax.fori_loop(first, last, iterate, learner)
+    def play_and_learn(self, key: PRNGKeyArray, learner: Learner) -> tuple[Learner, metrics.Shares, TimeStep]:
+        rollout_key, shuffle_key = jax.random.split(key)
+        actors, experience, results = rollout(
+            self.network, self.ppo, self.view(learner), learner.weights.params, learner.actors, rollout_key
+        )
+
+        def learn(key: PRNGKeyArray, weights: Weights, experience: Experience, seat: Seat) -> Any:
+            bootstrap = self.bootstrap(weights.params, experience)
+            batch = to_batch(self.network, self.ppo, weights.params, experience, seat, bootstrap)
+            weights, diagnostics = self.descend(key, weights, batch)
+            return weights, metrics.of_update(
+                experience, diagnostics, counts_violations="unsafe" in results.info
+            )
+
+        arguments = self._player_keys(shuffle_key), learner.weights, experience, actors.seats
+        weights, shares = learn(*arguments) if self.network.players is None else across(learn, *arguments)
+        return learner.replace(weights=weights, actors=actors), shares | metrics.of_info(results), results
+
+    def descend(self, key: PRNGKeyArray, weights: Weights, batch: Batch) -> tuple[Weights, Scalars]:
+        size = self.ppo.minibatch_size
+        minibatches = shuffled_minibatches(key, self.ppo.epochs, len(batch.phase) // size, size)
+        return update(self.gradient, self.ppo, weights, batch, minibatches)
+
+    def _player_keys(self, key: PRNGKeyArray) -> PRNGKeyArray:
+        keys = jax.random.split(key, self.network.players or 1)
+        return keys[0] if self.network.players is None else keys
+
+
+def start(stage: Stage, stream: Stream, previous: Learner | None) -> Training:
+    """One seed's members, before their first update."""
+    key, training_key = jax.random.split(to_key(stream))
+    learners = stage.learners(key, previous)
+
+    def begin(key: PRNGKeyArray, learner: Learner) -> Training:
+        totals = metrics.zeros(_shares_of(stage, key, learner))
+        return Training(learner=learner, stream=jax.random.key_data(key), done=jnp.int32(0), totals=totals)
+
+    return jax.vmap(begin)(jax.random.split(training_key, stage.members), learners)
+
+
+def advance(stage: Stage, training: Training, target: Int[Array, ""]) -> Training:
+    """Update until `target` updates are done. How a stage is cut into such calls changes nothing."""
+
+    def iterate(training: Training) -> Training:
+        key = jax.random.fold_in(to_key(training.stream), training.done)
+        learner, shares = _iterate(stage, key, training.learner)
+        totals = metrics.add(training.totals, shares, training.done, stage.updates)
+        return training.replace(learner=learner, done=training.done + 1, totals=totals)
+
+    return jax.lax.while_loop(lambda training: training.done < target, iterate, training)
+
+
+@jax.jit
+def _iterate(stage: Stage, key: PRNGKeyArray, learner: Learner) -> tuple[Learner, metrics.Shares]:
+    """Jitted so that `start`, which needs only its shapes, and `advance` share one trace."""
+    return stage.iterate(key, learner)
+
+
+def _shares_of(stage: Stage, key: PRNGKeyArray, learner: Learner) -> metrics.Shares:
+    return _iterate.eval_shape(stage, key, learner)[1]

@@ -1,5 +1,6 @@
 """The one PPO update, step for step Stable-Baselines3's."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,8 +9,8 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from phasejax.agents import distributions
+from phasejax.agents.advantages import Batch
 from phasejax.agents.network import Network, Params
-from phasejax.agents.rollout import Batch
 from phasejax.agents.settings import PPO
 from phasejax.core.pytree import Frozen, select, take
 
@@ -55,26 +56,32 @@ def loss(params: Params, network: Network, ppo: PPO, batch: Batch) -> tuple[Floa
 
 
 def update(
-    network: Network, ppo: PPO, weights: Weights, batch: Batch, minibatches: Int[Array, "steps size"]
+    gradient_of: Callable[[Params, Batch], tuple[Params, Scalars]],
+    ppo: PPO,
+    weights: Weights,
+    batch: Batch,
+    minibatches: Int[Array, "steps size"],
 ) -> tuple[Weights, Scalars]:
     """One gradient step for each row of `minibatches`, until the KL stop fires. Also the mean diagnostics."""
     Carry = tuple[Weights, Int[Array, ""], Bool[Array, ""], Scalars]
+    heads = len(weights.params["heads"]["bias"])
+    kl_limit = jnp.inf if ppo.target_kl is None else KL_STOP_FACTOR * ppo.target_kl
 
     def step(carry: Carry) -> Carry:
         weights, tried, _, sums = carry
         minibatch = take(batch, minibatches[tried])
-        gradient, terms = jax.grad(loss, has_aux=True)(weights.params, network, ppo, minibatch)
-        stop = (
-            jnp.array(False) if ppo.target_kl is None else terms["approx_kl"] > KL_STOP_FACTOR * ppo.target_kl
-        )
-        present = (minibatch.phase[:, None] == jnp.arange(network.heads)).any(0) | (network.heads == 1)
+        gradient, terms = gradient_of(weights.params, minibatch)
+        stop = terms["approx_kl"] > kl_limit
+        present = (minibatch.phase[:, None] == jnp.arange(heads)).any(0) | (heads == 1)
         weights = select(stop, weights, _descend(ppo, weights, gradient, present))
         return weights, tried + 1, stop, jax.tree.map(jnp.add, sums, terms)
 
+    def goes_on(carry: Carry) -> Bool[Array, ""]:
+        _, tried, stopped, _ = carry
+        return (tried < len(minibatches)) & ~stopped
+
     start = weights, jnp.int32(0), jnp.array(False), dict.fromkeys(DIAGNOSTICS, jnp.float32(0))
-    weights, tried, stopped, sums = jax.lax.while_loop(
-        lambda c: (c[1] < len(minibatches)) & ~c[2], step, start
-    )
+    weights, tried, stopped, sums = jax.lax.while_loop(goes_on, step, start)
     means = {name: total / tried for name, total in sums.items()}
     return weights, means | {"update_share": (tried - stopped).astype(jnp.float32) / len(minibatches)}
 

@@ -195,6 +195,12 @@ class Environment(Frozen):
         )
 
 
+def check_environment(env: object) -> None:
+    if not isinstance(env, Environment):
+        given = f"the class {env.__name__}; call it first" if isinstance(env, type) else repr(env)
+        raise TypeError(f"env must be a phasejax Environment, such as envs.PhasePendulum(), not {given}")
+
+
 def _strong(value: ArrayLike) -> Array:
     """A weakly typed leaf would change type in its first step, and so compile everything twice."""
     array = jnp.asarray(value)

@@ -1,0 +1,70 @@
+"""From a rollout to the batch that an update learns from. The critic runs here, once, on all of it."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from phasejax.agents import distributions
+from phasejax.agents.network import Network, Params
+from phasejax.agents.rollout import Experience, Seat
+from phasejax.agents.settings import PPO
+from phasejax.core.pytree import Frozen
+
+PerStep = Float[Array, "time envs"]
+
+
+class Batch(Frozen):
+    features: Float[Array, "samples features"]
+    phase: Int[Array, " samples"]
+    mask: Bool[Array, "samples outputs"] | None
+    action: Array
+    log_prob: Float[Array, " samples"]
+    advantage: Float[Array, " samples"]
+    value_target: Float[Array, " samples"]
+
+
+def own_bootstrap(network: Network, params: Params, experience: Experience) -> PerStep:
+    """The critic's value of each final observation. Most rollouts reach no time limit, and skip it."""
+
+    def values() -> PerStep:
+        return network.critic(params, _samples(experience.final_features)).reshape(experience.reward.shape)
+
+    return jax.lax.cond(experience.cut_short.any(), values, lambda: jnp.zeros_like(experience.reward))
+
+
+def to_batch(
+    network: Network, ppo: PPO, params: Params, experience: Experience, seat: Seat, bootstrap: PerStep
+) -> Batch:
+    """The samples in time-major order. `bootstrap` is what follows an episode that was cut short."""
+    flat = jax.tree.map(_samples, experience)
+    values = network.critic(params, jnp.concatenate([flat.features, seat.features])).reshape(-1, ppo.num_envs)
+    following = jnp.where(experience.ended, jnp.where(experience.cut_short, bootstrap, 0), values[1:])
+    errors = experience.reward + ppo.gamma * following - values[:-1]
+    advantage = generalised_advantages(errors, experience.ended, ppo.gamma * ppo.gae_lambda)
+    log_prob, _ = distributions.log_prob_and_entropy(
+        network.space, flat.outputs, params.get("log_std"), flat.mask, flat.action
+    )
+    return Batch(
+        features=flat.features,
+        phase=flat.phase,
+        mask=flat.mask,
+        action=flat.action,
+        log_prob=log_prob,
+        advantage=advantage.ravel(),
+        value_target=(advantage + values[:-1]).ravel(),
+    )
+
+
+def generalised_advantages(errors: PerStep, ended: Bool[Array, "time envs"], decay: float) -> PerStep:
+    """A_t = δ_t + decay · A_{t+1}, cut where an episode ends."""
+
+    def earlier(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        error, cut = step
+        advantage = error + jnp.where(cut, 0, decay * later)
+        return advantage, advantage
+
+    return jax.lax.scan(earlier, jnp.zeros_like(errors[0]), (errors, ended), reverse=True)[1]
+
+
+def _samples(leaf: Array) -> Array:
+    return leaf.reshape(-1, *leaf.shape[2:])

@@ -1,0 +1,180 @@
+"""One run in progress, on the host, and the loop that takes several such runs to their end together."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int
+
+from phasejax.agents import metrics
+from phasejax.agents.architectures import Architecture
+from phasejax.agents.evaluation import evaluate_all
+from phasejax.agents.plans import Plan, steps_of
+from phasejax.agents.policy import Policy
+from phasejax.agents.run import Run, join_metrics, metric_steps, policy_of, streams
+from phasejax.agents.scheduler import advance_all
+from phasejax.agents.stage import Learner, Stage, Stream, Training, start
+from phasejax.core import devices
+from phasejax.core.progress import Progress
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A point at which all learners of a run wait for each other."""
+
+    stage: int
+    updates: int
+    steps: int
+    evaluates: bool
+
+
+@dataclass(kw_only=True)
+class Course:
+    architecture: Architecture
+    plan: Plan
+    seeds: tuple[int, ...]
+    evaluations: int
+
+    passed: int = 0
+    """How many of the stops lie behind."""
+    started: int = 0
+    """How many stages have begun."""
+    members: list[Training] = field(default_factory=list)
+    """For each seed, its members."""
+    streams: list[Stream] = field(default_factory=list)
+    history: list[list[dict[str, Any]]] = field(default_factory=list)
+    """For each finished stage and each seed, the metrics."""
+    curve: list[np.ndarray] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.steps = sum(map(steps_of, self.plan))
+        self.stops = _stops(self.plan, self.evaluations)
+
+    @property
+    def finished(self) -> bool:
+        return self.passed == len(self.stops)
+
+    @property
+    def stage(self) -> Stage:
+        return self.plan[self.started - 1]
+
+    @property
+    def steps_done(self) -> int:
+        """Over all seeds."""
+        if not self.started:
+            return 0
+        before = sum(map(steps_of, self.plan[: self.started - 1])) + self.stage.setup_steps
+        updates = sum(int(members.done.sum(dtype=np.int64)) for members in self.members)
+        return before * len(self.seeds) + updates * self.stage.steps_per_update
+
+    def policy(self) -> Policy:
+        seeds = zip(self.members, self.streams, strict=True)
+        return devices.stack([policy_of(self.stage, members.learner, stream) for members, stream in seeds])
+
+    def stage_metrics(self) -> list[dict[str, Any]]:
+        with np.errstate(invalid="ignore"):
+            return [metrics.means(members.totals, self.stage.updates) for members in self.members]
+
+    def run(self) -> Run:
+        policy, players = self.policy(), self.stage.network.players
+        finite = [np.isfinite(leaf).reshape(len(leaf), -1).all(1) for leaf in jax.tree.leaves(policy.params)]
+        no_curve = np.zeros((len(self.seeds), 0, *([players] if players else [])), np.float32)
+        return Run(
+            policy=policy,
+            metrics=devices.stack([join_metrics(stages) for stages in zip(*self.history, strict=True)]),
+            curve=np.stack(self.curve, 1) if self.curve else no_curve,  # type: ignore[arg-type]
+            diverged=~np.all(finite, 0),
+            architecture=self.architecture,
+            ppo=self.plan[0].ppo,
+            steps=self.steps,
+            seeds=self.seeds,
+            metric_steps=metric_steps(self.plan),
+            curve_steps=tuple(stop.steps for stop in self.stops if stop.evaluates),
+        )
+
+
+def finish(
+    courses: Sequence[Course],
+    bar: Progress,
+    *,
+    episodes: int | None = None,
+    stochastic: bool = False,
+    pause: Callable[[], None] = lambda: None,
+    pause_seconds: float = math.inf,
+) -> None:
+    """Train every course to its end. `pause` is called at least every `pause_seconds`, with all at rest."""
+    elsewhere = bar.done - sum(course.steps_done for course in courses)
+    while active := [course for course in courses if not course.finished]:
+        _begin([course for course in active if course.stops[course.passed].stage == course.started])
+        _train(active, bar, pause_seconds)
+        bar.done = elsewhere + sum(course.steps_done for course in courses)
+        arrived = [
+            course
+            for course in active
+            if all((members.done == course.stops[course.passed].updates).all() for members in course.members)
+        ]
+        scored = [course for course in arrived if course.stops[course.passed].evaluates]
+        pairs = [(course.stage.env, course.policy()) for course in scored]
+        for course, result in zip(
+            scored, evaluate_all(pairs, episodes=episodes, stochastic=stochastic), strict=True
+        ):
+            course.curve.append(np.asarray(result.reward_per_step))
+        for course in arrived:
+            if course.stops[course.passed].updates == course.stage.updates:
+                course.history.append(course.stage_metrics())
+            course.passed += 1
+        pause()
+
+
+def begin_seed(
+    stage: Stage, seed: Int[Array, ""], index: Int[Array, ""], previous: Learner | None
+) -> tuple[Stream, Training]:
+    evaluation, training = streams(jax.random.key(seed), index)
+    return evaluation, start(stage, training, previous)
+
+
+def _begin(courses: Sequence[Course]) -> None:
+    items = [
+        (
+            course.plan[course.started],
+            np.uint32(seed),
+            course.started,
+            course.members[at].learner if course.started else None,
+        )
+        for course in courses
+        for at, seed in enumerate(course.seeds)
+    ]
+    begun = iter(devices.run_each(begin_seed, items))
+    for course in courses:
+        course.streams, course.members = map(list, zip(*[next(begun) for _ in course.seeds], strict=True))
+        course.started += 1
+
+
+def _train(courses: Sequence[Course], bar: Progress, seconds: float) -> None:
+    tasks = []
+    for course in courses:
+        stage, target = devices.to_host(course.stage), course.stops[course.passed].updates
+        tasks += [
+            (stage, member, target) for members in course.members for member in devices.unstack(members)
+        ]
+    trained = iter(advance_all(tasks, bar.add, seconds))
+    for course in courses:
+        course.members = [
+            devices.stack([next(trained) for _ in range(course.stage.members)]) for _ in course.seeds
+        ]
+
+
+def _stops(plan: Plan, evaluations: int) -> list[Stop]:
+    """The end of each stage, and evaluations spread evenly over the steps, the last of them at the end."""
+    total = sum(map(steps_of, plan))
+    due = [total * (point + 1) // evaluations for point in range(evaluations)]
+    stops, before = [], 0
+    for index, stage in enumerate(plan):
+        base, stride = before + stage.setup_steps, stage.members * stage.steps_per_update
+        marks = {max(1, -((base - at) // stride)) for at in due if before < at <= before + steps_of(stage)}
+        stops += [Stop(index, at, base + at * stride, at in marks) for at in sorted(marks | {stage.updates})]
+        before += steps_of(stage)
+    return stops

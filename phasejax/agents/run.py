@@ -1,0 +1,81 @@
+"""What training returns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
+
+from phasejax.agents import metrics
+from phasejax.agents.architectures import Architecture
+from phasejax.agents.network import dwell_table
+from phasejax.agents.plans import Plan, steps_of
+from phasejax.agents.policy import Policy
+from phasejax.agents.settings import PPO
+from phasejax.agents.stage import Learner, Stage, Stream
+from phasejax.core.pytree import Frozen, static
+
+
+class Run(Frozen):
+    """A trained policy and its history. From `make_train` it has no seed axis, and `seeds` is None."""
+
+    policy: Policy
+    metrics: dict[str, Float[Array, "seeds points *players"]]
+    """Means over the training between two of `metric_steps`, and over specialists."""
+    curve: Float[Array, "seeds evaluations *players"]
+    """The evaluated reward a step at each of `curve_steps`."""
+    diverged: Bool[Array, "*seeds"]
+    architecture: Architecture = static()
+    ppo: PPO = static()
+    """The settings used, with every field filled in."""
+    steps: int = static()
+    """The interactions that each seed really used, over all specialists and stages."""
+    seeds: tuple[int, ...] | None = static()
+    metric_steps: tuple[int, ...] = static()
+    curve_steps: tuple[int, ...] = static()
+
+    def __repr__(self) -> str:
+        return f"Run({self.architecture}, steps={self.steps:,}, seeds={self.seeds})"
+
+
+def streams(key: PRNGKeyArray, stage_index: Int[Array, ""] | int) -> UInt32[Array, "2 2"]:
+    """A seed's randomness for evaluation, and for training in one stage."""
+    return jnp.stack(
+        [jax.random.bits(jax.random.fold_in(key, use), (2,), jnp.uint32) for use in (0, 1 + stage_index)]
+    )
+
+
+def policy_of(stage: Stage, learners: Learner, stream: Stream) -> Policy:
+    """One seed's policy, from its members."""
+    trained = stage.trained(learners)
+    return Policy(
+        params=trained.weights.params,
+        obs_moments=trained.actors.seats.obs_moments,
+        return_moments=trained.actors.seats.return_moments,
+        dwells=dwell_table(stage.env.schedule),
+        stream=stream,
+        network=stage.network,
+    )
+
+
+def metric_steps(plan: Plan) -> tuple[int, ...]:
+    steps, before = [], 0
+    for stage in plan:
+        width = metrics.updates_per_bin(stage.updates)
+        steps += [
+            before + steps_of(stage, min(at + width, stage.updates)) for at in range(0, stage.updates, width)
+        ]
+        before += steps_of(stage)
+    return tuple(steps)
+
+
+def join_metrics(history: Sequence[dict[str, Any]], concatenate: Any = np.concatenate) -> dict[str, Any]:
+    """One seed's metrics over all stages. A metric is NaN in a stage that does not have it."""
+    shapes = {name: values.shape[1:] for stage in history for name, values in stage.items()}
+
+    def of(stage: dict[str, Any], name: str) -> Any:
+        return stage.get(name, np.full((len(stage["reward_per_step"]), *shapes[name]), np.nan, np.float32))
+
+    return {name: concatenate([of(stage, name) for stage in history]) for name in sorted(shapes)}
