@@ -13,6 +13,7 @@ _EXPORTS = {
     "agents.evaluation": ("Evaluation", "evaluate"),
     "agents.policy": ("Policy",),
     "agents.run": ("Run",),
+    "agents.session": ("Metrics",),
     "agents.settings": ("PPO",),
     "agents.training": ("make_train", "train"),
     "studies.comparison": ("Study", "compare"),

@@ -78,13 +78,17 @@ class Course:
         with np.errstate(invalid="ignore"):
             return [metrics.means(members.totals, self.stage.updates) for members in self.members]
 
+    def metrics(self) -> dict[str, Any]:
+        history = self.history + ([self.stage_metrics()] if len(self.history) < self.started else [])
+        return devices.stack([join_metrics(stages) for stages in zip(*history, strict=True)])
+
     def run(self) -> Run:
         policy, players = self.policy(), self.stage.network.players
         finite = [np.isfinite(leaf).reshape(len(leaf), -1).all(1) for leaf in jax.tree.leaves(policy.params)]
         no_curve = np.zeros((len(self.seeds), 0, *([players] if players else [])), np.float32)
         return Run(
             policy=policy,
-            metrics=devices.stack([join_metrics(stages) for stages in zip(*self.history, strict=True)]),
+            metrics=self.metrics(),
             curve=np.stack(self.curve, 1) if self.curve else no_curve,  # type: ignore[arg-type]
             diverged=~np.all(finite, 0),
             architecture=self.architecture,

@@ -22,7 +22,7 @@ Record = TypeVar("Record")
 
 
 class Evaluation(Frozen):
-    """Raw rewards; NaN for a seed that diverged. One seed's policy has no seed axis, one agent no player axis."""
+    """Raw rewards; NaN for a seed that diverged. A single seed's policy gives no seed axis."""
 
     reward_per_step: Float[Array, "seeds *players"]
     reward_by_phase: Float[Array, "seeds phases *players"]

@@ -95,9 +95,9 @@ class Policy(Frozen):
             action_mask = _checked_mask(network, action_mask)
         phase = _index("phase", phase, network.phases - 1)
         occurrence = _index("occurrence", occurrence, network.occurrences - 1)
-        if not any(isinstance(value, jax.core.Tracer) for value in (phase, occurrence, self.dwells)):
-            if not np.all(np.asarray(self.dwells)[phase, occurrence]):
-                raise ValueError(f"the schedule has no occurrence {occurrence} of phase {phase}")
+        traced = any(isinstance(value, jax.core.Tracer) for value in (phase, occurrence, self.dwells))
+        if not traced and not np.all(np.asarray(self.dwells)[phase, occurrence]):
+            raise ValueError(f"the schedule has no occurrence {occurrence} of phase {phase}")
         return _act(self, obs, phase, _index("clock", clock, None), occurrence, action_mask, budget, key)
 
 

@@ -20,7 +20,7 @@ Task = tuple[Stage, Training, int]
 def advance_all(
     tasks: Sequence[Task], report: Callable[[int], None], seconds: float = math.inf
 ) -> list[Training]:
-    """Each learner at its target, or wherever it is after `seconds`. `report` gets the steps as they are taken."""
+    """Each learner at its target, or wherever it is after `seconds`. `report` hears of the steps taken."""
     items = [devices.to_host(task) for task in tasks]
     waiting = [_Worker(batch, items) for batch in devices.batches(advance, items)]
     deadline, running, results = (

@@ -1,6 +1,6 @@
 """`train` and `make_train`."""
 
-import warnings
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 
@@ -11,15 +11,15 @@ from jaxtyping import PRNGKeyArray
 
 from phasejax.agents import metrics
 from phasejax.agents.architectures import Architecture, check_architecture
-from phasejax.agents.course import Course, finish
+from phasejax.agents.course import Course
 from phasejax.agents.evaluation import is_finite
 from phasejax.agents.plans import plan, steps_of
 from phasejax.agents.run import Run, join_metrics, metric_steps, policy_of, streams
+from phasejax.agents.session import MetricsHook, train_all
 from phasejax.agents.settings import PPO
 from phasejax.agents.stage import advance, start
 from phasejax.core import checks, devices
 from phasejax.core.environment import Environment
-from phasejax.core.progress import Progress
 
 MAX_SEEDS, MAX_EVALUATIONS = 4096, 1000
 
@@ -34,6 +34,8 @@ def train(
     seeds: Seeds = 1,
     ppo: PPO | None = None,
     evaluations: int = 0,
+    checkpoint: str | os.PathLike[str] | None = None,
+    on_metrics: MetricsHook | None = None,
     progress: bool = True,
 ) -> Run:
     """Train with PPO on all cores or devices. In a game every player learns, each by itself (IPPO).
@@ -43,13 +45,14 @@ def train(
         seeds: how many, from 0, or a list of them. A seed's result does not depend on the others.
         ppo: changes to the environment's default settings.
         evaluations: how many times to evaluate for `Run.curve`. It has no effect on training.
+        checkpoint: a folder that is written about every 30 s. The same call goes on from it.
+        on_metrics: called during training with each new point of each seed's metrics.
     """
     course = new_course(env, architecture, steps=steps, seeds=seeds, ppo=ppo, evaluations=evaluations)
-    with Progress("train", course.steps * len(course.seeds), shown=checks.flag("progress", progress)) as bar:
-        finish([course], bar)
-    run = course.run()
-    warn_of_divergence(type(architecture).__name__, run)
-    return run
+    name = type(course.architecture).__name__.lower()
+    return train_all(
+        {name: course}, label="train", checkpoint=checkpoint, on_metrics=on_metrics, progress=progress
+    )[name]
 
 
 def make_train(
@@ -116,13 +119,3 @@ def check_seeds(seeds: Seeds) -> tuple[int, ...]:
     if count > 1:
         raise ValueError(f"seeds lists {seed} {count} times, and the runs would be identical; list it once")
     return listed
-
-
-def warn_of_divergence(name: str, run: Run) -> None:
-    if lost := [seed for seed, diverged in zip(run.seeds or (), run.diverged, strict=True) if diverged]:
-        warnings.warn(
-            f"{name} diverged with seed {', '.join(map(str, lost))}: the weights are not finite. Other seeds "
-            "are unaffected. Check the rewards and observations for NaN, or lower learning_rate.",
-            RuntimeWarning,
-            stacklevel=3,
-        )

@@ -22,7 +22,7 @@ Scalars = dict[str, Float[Array, ""]]
 
 
 class Weights(Frozen):
-    """Parameters and Adam's state. Each action head counts its own steps, as it rests when its phase is absent."""
+    """Parameters and Adam's state. A head counts its own steps, as it rests when its phase is absent."""
 
     params: Params
     body_adam: Any

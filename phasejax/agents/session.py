@@ -1,0 +1,105 @@
+"""What surrounds the training of several runs: progress, checkpoints, streamed metrics and warnings."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from phasejax.agents import metrics
+from phasejax.agents.course import Course, finish
+from phasejax.agents.run import Run, metric_steps
+from phasejax.core import checks
+from phasejax.core.progress import Progress
+
+METRICS_SECONDS = 10.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metrics:
+    """One point of one seed's `Run.metrics`."""
+
+    name: str
+    """The architecture's name."""
+    seed: int
+    steps: int
+    values: dict[str, Any]
+    """Floats, or in a game an array with one entry a player."""
+
+
+MetricsHook = Callable[[Metrics], object]
+
+
+def train_all(
+    courses: Mapping[str, Course],
+    *,
+    label: str,
+    episodes: int | None = None,
+    stochastic: bool = False,
+    checkpoint: str | os.PathLike[str] | None,
+    on_metrics: MetricsHook | None,
+    progress: bool,
+) -> dict[str, Run]:
+    if on_metrics is not None and not callable(on_metrics):
+        raise TypeError(f"on_metrics must be a function of one Metrics, such as print, not {on_metrics!r}")
+    shown = checks.flag("progress", progress) and jax.process_index() == 0
+    sent = {name: _points_ready(course) for name, course in courses.items()}
+
+    def pause() -> None:
+        if on_metrics is not None and jax.process_index() == 0:
+            for name, course in courses.items():
+                sent[name] = _send(on_metrics, name, course, sent[name])
+
+    total = sum(course.steps * len(course.seeds) for course in courses.values())
+    with Progress(
+        label, total, done=sum(course.steps_done for course in courses.values()), shown=shown
+    ) as bar:
+        seconds = math.inf if on_metrics is None else METRICS_SECONDS
+        finish(
+            list(courses.values()),
+            bar,
+            episodes=episodes,
+            stochastic=stochastic,
+            pause=pause,
+            pause_seconds=seconds,
+        )
+    runs = {name: course.run() for name, course in courses.items()}
+    for name, run in runs.items():
+        _warn_of_divergence(name, run)
+    return runs
+
+
+def _points_ready(course: Course) -> int:
+    """How many points of the metrics every learner has passed."""
+    ready = sum(len(stage[0]["reward_per_step"]) for stage in course.history)
+    if len(course.history) < course.started:
+        ready += min(int(members.done.min()) for members in course.members) // metrics.updates_per_bin(
+            course.stage.updates
+        )
+    return ready
+
+
+def _send(hook: MetricsHook, name: str, course: Course, sent: int) -> int:
+    ready, steps = _points_ready(course), metric_steps(course.plan)
+    if ready > sent:
+        series = course.metrics()
+        for point in range(sent, ready):
+            for at, seed in enumerate(course.seeds):
+                values = {key: column[at, point] for key, column in series.items()}
+                values = {key: value if np.ndim(value) else float(value) for key, value in values.items()}
+                hook(Metrics(name=name, seed=seed, steps=steps[point], values=values))
+    return ready
+
+
+def _warn_of_divergence(name: str, run: Run) -> None:
+    if lost := np.compress(run.diverged, run.seeds or ()).tolist():
+        warnings.warn(
+            f"{name} diverged with seed {', '.join(map(str, lost))}: the weights are not finite. Other seeds "
+            "are unaffected. Check the rewards and observations for NaN, or lower learning_rate.",
+            RuntimeWarning,
+            stacklevel=4,
+        )

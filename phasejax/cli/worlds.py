@@ -1,0 +1,57 @@
+"""The flags that pick a built-in phase environment."""
+
+import inspect
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Annotated, Any
+
+import tyro
+
+from phasejax.core import checks
+
+if TYPE_CHECKING:
+    from phasejax.core.environment import Environment
+
+
+@dataclass(frozen=True, kw_only=True)
+class World:
+    environment: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="ENVIRONMENT")]
+    """pendulum, gridworld, haps, or one of the grids aligned, bottleneck, closed_trap and two_goal."""
+    phases: int | None = None
+    """How many phases. Like the flags below, it defaults to the environment's own value."""
+    dwell: int | None = None
+    """The steps that each phase lasts."""
+    heterogeneity: float | None = None
+    """pendulum: how far apart the targets are, from 0 to 1."""
+    density: float | None = None
+    """gridworld: the share of cells that are walls."""
+    distractors: int | None = None
+    """Grids: entries of noise in the observation."""
+    boundary: str | None = None
+    """Grids: carried or reset."""
+    rho: float | None = None
+    """two_goal: what the safe goal pays."""
+    layout: str | None = None
+    """haps: maxjump, neighbour or random."""
+    platforms: int | None = None
+    """haps: how many platforms."""
+
+    def build(self) -> "Environment":
+        from phasejax import envs
+
+        grids = {
+            name: getattr(envs.PhaseGridWorld, name)
+            for name in ("aligned", "bottleneck", "closed_trap", "two_goal")
+        }
+        makers: dict[str, Any] = {
+            "pendulum": envs.PhasePendulum,
+            "gridworld": envs.PhaseGridWorld,
+            "haps": envs.HAPS,
+            **grids,
+        }
+        make = makers[checks.choice("environment", self.environment, makers)]
+        flags = [field.name for field in fields(World)[1:]]
+        given = {name: getattr(self, name) for name in flags if getattr(self, name) is not None}
+        taken = [name for name in flags if name in inspect.signature(make).parameters]
+        if stray := given.keys() - set(taken):
+            raise ValueError(f"{self.environment} takes no --{min(stray)}; it takes --{', --'.join(taken)}")
+        return make(**given)

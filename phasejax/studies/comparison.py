@@ -1,0 +1,114 @@
+"""Share or specialise: train the architectures side by side."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from phasejax.agents import architectures as known
+from phasejax.agents.architectures import Architecture
+from phasejax.agents.course import Course
+from phasejax.agents.evaluation import evaluate_all, scorer
+from phasejax.agents.plans import plan
+from phasejax.agents.session import MetricsHook, train_all
+from phasejax.agents.settings import PPO
+from phasejax.agents.training import Seeds, new_course
+from phasejax.core import checks
+from phasejax.core.environment import Environment, check_environment
+from phasejax.studies.study import Study
+
+MOST_EVALUATIONS = 10
+
+Architectures = Mapping[str, Architecture] | Sequence[str] | None
+
+
+def compare(
+    env: Environment,
+    *,
+    steps: int,
+    seeds: Seeds = 5,
+    architectures: Architectures = None,
+    ppo: PPO | None = None,
+    evaluations: int | None = None,
+    episodes: int | None = None,
+    stochastic: bool = False,
+    alpha: float = 0.05,
+    checkpoint: str | os.PathLike[str] | None = None,
+    on_metrics: MetricsHook | None = None,
+    progress: bool = True,
+) -> Study:
+    """Train Shared, Multihead and Multipolicy with the same seeds and budget, and say which to use.
+
+    Args:
+        steps: the interactions of one seed, rounded up until every architecture can use exactly as many.
+        architectures: others to compare, as {name: architecture}, or a list of the usual three's names.
+        evaluations: points on the learning curves. By default up to ten, and fewer if they would be costly.
+        episodes, stochastic: as in `evaluate`.
+        alpha: the intervals have level 1 − alpha.
+
+    The other arguments are those of `train`.
+    """
+    check_environment(env)
+    if env.players is not None:
+        raise ValueError(
+            f"compare needs a single agent, and {type(env).__name__} is a game; use train for it"
+        )
+    alpha = checks.number("alpha", alpha, above=0, most=0.5)
+    scorer(env, episodes, stochastic)
+    if evaluations is None:
+        cost = env.episode_steps * (episodes or env.evaluation_episodes)
+        evaluations = min(MOST_EVALUATIONS, max(1, 2 * checks.whole("steps", steps) // cost))
+    courses = matched_courses(env, named_architectures(architectures), steps, seeds, ppo, evaluations)
+    runs = train_all(
+        courses,
+        label="compare",
+        episodes=episodes,
+        stochastic=stochastic,
+        checkpoint=checkpoint,
+        on_metrics=on_metrics,
+        progress=progress,
+    )
+    results = evaluate_all(
+        [(env, run.policy) for run in runs.values()], episodes=episodes, stochastic=stochastic
+    )
+    return Study(
+        runs=runs, evaluations=dict(zip(runs, results, strict=True)), environment=describe(env), alpha=alpha
+    )
+
+
+def named_architectures(architectures: Architectures) -> dict[str, Architecture]:
+    if architectures is None:
+        return known.defaults()
+    if not isinstance(architectures, Mapping | list | tuple) or not all(
+        isinstance(name, str) for name in architectures
+    ):
+        raise TypeError(
+            f"architectures must be a dictionary such as {{'blind': Shared(phase=False)}}, not {architectures!r}"
+        )
+    checks.whole("the number of architectures", len(architectures))
+    given = architectures if isinstance(architectures, Mapping) else {name: name for name in architectures}
+    return {name: known.check_architecture("architecture", value) for name, value in given.items()}
+
+
+def matched_courses(
+    env: Environment,
+    architectures: Mapping[str, Architecture],
+    steps: int,
+    seeds: Seeds,
+    ppo: PPO | None,
+    evaluations: int,
+) -> dict[str, Course]:
+    last_stages = [plan(env, architecture, ppo, steps)[-1] for architecture in architectures.values()]
+    unit = math.lcm(*(stage.members * stage.steps_per_update for stage in last_stages))
+    steps = -(-int(steps) // unit) * unit
+    return {
+        name: new_course(env, architecture, steps=steps, seeds=seeds, ppo=ppo, evaluations=evaluations)
+        for name, architecture in architectures.items()
+    }
+
+
+def describe(env: Environment) -> str:
+    dwells = np.unique(env.schedule.durations)
+    dwell = f"{dwells[0]:,}" if len(dwells) == 1 else f"{dwells[0]:,} to {dwells[-1]:,}"
+    return f"{type(env).__name__}, {env.phases} phase{'s' * (env.phases > 1)} of {dwell} steps"

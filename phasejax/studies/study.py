@@ -1,0 +1,164 @@
+"""The result of `compare`: scores, paired differences and a verdict."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Float
+
+from phasejax.agents.architectures import Multipolicy, Shared
+from phasejax.agents.evaluation import Evaluation
+from phasejax.agents.run import Run
+from phasejax.analysis.paired import Difference, over_seeds
+from phasejax.core import checks
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+_VERDICTS = {1: "specialise", -1: "share", 0: "undecided"}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Study:
+    """Architectures trained with the same seeds and budget, and evaluated on the same episodes."""
+
+    runs: dict[str, Run]
+    evaluations: dict[str, Evaluation]
+    environment: str
+    """A short description."""
+    alpha: float
+
+    @property
+    def seeds(self) -> tuple[int, ...]:
+        return next(iter(self.runs.values())).seeds or ()
+
+    @property
+    def steps(self) -> dict[str, int]:
+        return {name: run.steps for name, run in self.runs.items()}
+
+    @property
+    def scores(self) -> dict[str, Float[np.ndarray, " seeds"]]:
+        """The final reward a step; NaN for a seed that diverged."""
+        return {name: np.asarray(result.reward_per_step, float) for name, result in self.evaluations.items()}
+
+    @property
+    def diverged(self) -> dict[str, list[int]]:
+        """The seeds that have no score, for each architecture that has any such."""
+        lost = {
+            name: np.compress(~np.isfinite(scores), self.seeds).tolist()
+            for name, scores in self.scores.items()
+        }
+        return {name: seeds for name, seeds in lost.items() if seeds}
+
+    @property
+    def best(self) -> str | None:
+        """The name with the highest mean; None only if every run diverged."""
+        means = {name: scores[np.isfinite(scores)] for name, scores in self.scores.items()}
+        return max(
+            (name for name in means if len(means[name])), key=lambda name: means[name].mean(), default=None
+        )
+
+    @property
+    def baseline(self) -> str:
+        """What `differences` are taken against: the shared policy, or else the first architecture."""
+        return self._named("shared", Shared) or next(iter(self.runs))
+
+    @property
+    def differences(self) -> dict[str, Difference]:
+        return {name: self.difference(name, self.baseline) for name in self.runs if name != self.baseline}
+
+    @property
+    def verdict(self) -> str:
+        """One of "share", "specialise" and "undecided", from the interval of Multipolicy minus Shared."""
+        return _VERDICTS[self._contrast.sign if self._contrast else 0]
+
+    @property
+    def seeds_needed(self) -> int | None:
+        """For an undecided verdict, an estimate of the seeds that would decide it, if one can be made."""
+        return self._contrast.seeds_needed if self._contrast else None
+
+    def difference(self, first: str, second: str) -> Difference:
+        """`first` minus `second`, paired by seed."""
+        first, second = (checks.choice("architecture", name, self.runs) for name in (first, second))
+        return over_seeds(self.scores[first] - self.scores[second], self.alpha)
+
+    def to_frame(self, *, curves: bool = False) -> "DataFrame":
+        """A row for each architecture and seed; with `curves`, for each evaluation during training too."""
+        import pandas
+
+        rows: list[tuple[Any, ...]] = []
+        for name, run in self.runs.items():
+            for at, seed in enumerate(self.seeds):
+                earlier = (
+                    list(zip(run.curve_steps, map(float, run.curve[at]), strict=True))[:-1] if curves else []
+                )
+                for steps, score in [*earlier, (run.steps, self.scores[name][at])]:
+                    rows.append((name, seed, steps, score, bool(run.diverged[at])))
+        return pandas.DataFrame(
+            rows, columns=["architecture", "seed", "steps", "reward_per_step", "diverged"]
+        )
+
+    def plot(self, path: Any = None) -> "Figure":
+        """Learning curves, and each seed's final score. With `path`, the figure is also saved there."""
+        from phasejax.studies.study_plot import draw
+
+        figure = draw(self)
+        if path is not None:
+            figure.savefig(path, dpi=150)
+        return figure
+
+    def __str__(self) -> str:
+        level, differences = f"{100 * (1 - self.alpha):g}%", self.differences
+        table = [
+            [
+                "architecture",
+                "reward/step",
+                "worst seed",
+                "best seed",
+                f"minus {self.baseline} [{level} interval]",
+            ]
+        ]
+        for name, scores in self.scores.items():
+            whole = scores[np.isfinite(scores)]
+            figures = [f"{take(whole):.4g}" if len(whole) else "-" for take in (np.mean, np.min, np.max)]
+            table.append([name, *figures, str(differences.get(name, ""))])
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        budgets = " to ".join(
+            f"{steps:,}" for steps in sorted({min(self.steps.values()), max(self.steps.values())})
+        )
+        return "\n".join(
+            [
+                f"{self.environment}; {len(self.seeds)} seed{'s' * (len(self.seeds) > 1)} of {budgets} steps",
+                *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table),
+                *(
+                    f"{name} diverged with seed {', '.join(map(str, seeds))}, left out above."
+                    for name, seeds in self.diverged.items()
+                ),
+                f"Verdict: {self.verdict}. {self._reason()}",
+            ]
+        )
+
+    __repr__ = __str__
+
+    def _reason(self) -> str:
+        contrast = self._contrast
+        if contrast is None:
+            return "A verdict needs both a Shared and a Multipolicy."
+        if contrast.interval is None:
+            return "An interval needs at least two whole pairs of seeds."
+        if contrast.sign:
+            leader = "Specialists lead" if contrast.sign > 0 else "The shared policy leads"
+            return f"{leader} by {abs(contrast.mean):.3g} a step (p = {contrast.p_value:.2g})."
+        if contrast.seeds_needed is None:
+            return "The two are so alike that no practical number of seeds would part them."
+        return f"If the difference is as measured, about {contrast.seeds_needed:,} seeds would decide it."
+
+    @property
+    def _contrast(self) -> Difference | None:
+        specialists, shared = self._named("multipolicy", Multipolicy), self._named("shared", Shared)
+        return None if specialists is None or shared is None else self.difference(specialists, shared)
+
+    def _named(self, usual: str, kind: type) -> str | None:
+        names = [name for name, run in self.runs.items() if type(run.architecture) is kind]
+        return usual if usual in names else next(iter(names), None)
