@@ -4,6 +4,7 @@ from phasejax.envs.games import Bertrand, Chicken, Congestion, Gathering, Matrix
 from phasejax.envs.gridworld import PhaseGridWorld
 from phasejax.envs.haps import HAPS
 from phasejax.envs.pendulum import PhasePendulum
+from phasejax.envs.scripted import Matching, ScriptedOpponent
 
 __all__ = [
     "HAPS",
@@ -11,9 +12,11 @@ __all__ = [
     "Chicken",
     "Congestion",
     "Gathering",
+    "Matching",
     "MatrixGame",
     "PhaseGridWorld",
     "PhasePendulum",
     "Pursuit",
+    "ScriptedOpponent",
     "StagHunt",
 ]

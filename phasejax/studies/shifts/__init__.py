@@ -1,0 +1,1 @@
+"""Experiments on whether a scripted opponent's change shows above the noise."""
