@@ -1,0 +1,202 @@
+"""Sound lower and upper bounds on the risk of every state, and the policy that keeps the upper one."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from phasejax.certify import layout as layouts
+from phasejax.certify import loop, strategy, structure
+from phasejax.certify.layout import Kernel
+from phasejax.certify.operators import DOWN, UP, allowance
+from phasejax.certify.rows import Rows
+
+_BLOCK_STATES = 2048
+_ANALYSIS_DEPTH = 256
+_PLAIN_SWEEPS = 300
+_MIXED_ALLOWANCES = 8
+_POLISH_STEPS = 200
+Values = Float[np.ndarray, " states"]
+
+
+class Case(NamedTuple):
+    """The numbers of one problem on a set of `Rows`."""
+
+    probability: Float[np.ndarray, " edges"]
+    radius: Float[np.ndarray, "#rows"]
+    kernel: Kernel
+
+
+@dataclasses.dataclass
+class Bounds:
+    lower: Values
+    upper: Values
+
+
+def within(bounds: Bounds, gap: float, dtype: Any) -> bool:
+    """Whether every state's bounds meet the relative gap, or both are too small for the precision to tell."""
+    return bool(np.all(bounds.upper - bounds.lower <= gap * bounds.lower + np.finfo(dtype).tiny ** 0.8))
+
+
+class Solver:
+    """Solves cases that share their rows. Use it where `jax.enable_x64` suits `dtype`."""
+
+    def __init__(self, rows: Rows, *, dtype: Any, mixed: bool, ordered: bool, gap: float, limit: int) -> None:
+        self.rows, self.dtype, self.mixed, self.gap, self.limit = rows, dtype, mixed, gap, limit
+        self.danger = structure.danger(rows, depth=_ANALYSIS_DEPTH)
+        self.layout = layouts.build(rows, danger=self.danger, block_states=_BLOCK_STATES if ordered else None)
+        self.on_device = jax.device_put(self.layout.replace(slot=None, edges=(), rows=()))
+        widest = max(successor.shape[1] for successor in self.layout.successors)
+        self.relative, self.absolute = allowance(widest + rows.roundings, dtype)
+        # A matrix game's solution varies in its last digits, and the last step must find room for that.
+        self.up = UP * (_MIXED_ALLOWANCES if mixed else 1)
+
+    def case(self, probability: np.ndarray, radius: np.ndarray, *, padded: bool, timeless: bool) -> Case:
+        if timeless and not self.mixed:
+            probability = self.rows.without_loops(probability, radius)
+        kernel = self.layout.kernel(probability, radius if padded else None, self.dtype)
+        return Case(probability, radius, jax.device_put(kernel))
+
+    def eventually(self, cases: Sequence[Case]) -> list[Bounds]:
+        """Bounds on the probability of ever reaching an unsafe state."""
+        start, limit = self.rows.unsafe.astype(float), min(self.limit, _PLAIN_SWEEPS)
+        if len(cases) == 1:
+            return [self._finish(cases[0], *self._settle(cases[0], start, self.up, rising=True, limit=limit))]
+        kernels = jax.tree.map(lambda *parts: np.stack(parts), *(case.kernel for case in cases))
+        batch = loop.settle_batch(
+            self.on_device, kernels, self._pack(start), self.up, limit, randomise=self.mixed
+        )
+        return [
+            self._finish(case, self._unpack(values), bool(still), int(updates))
+            for case, values, still, updates in zip(cases, *jax.device_get(batch), strict=True)
+        ]
+
+    def _finish(self, case: Case, risen: Values, still: bool, updates: int) -> Bounds:
+        """Goes on from the first rise, by the cheapest means that closes the gap."""
+        bounds = Bounds(self._discounted(risen, updates), risen if still else np.ones_like(risen))
+        if not still:
+            possible = (case.probability > 0) | np.broadcast_to(
+                case.radius > 0, self.rows.width.shape
+            ).repeat(self.rows.width)
+            known = self.danger if possible.all() else None
+            danger = known or structure.danger(self.rows, possible)
+            assert danger is not None
+            bounds.upper = (danger.state < structure.NEVER).astype(float)
+            if self.limit > _PLAIN_SWEEPS:
+                self._try_strategies(case, bounds, danger)
+            if not within(bounds, self.gap, self.dtype):
+                start = np.maximum(risen, bounds.lower)
+                more = self.limit - _PLAIN_SWEEPS
+                risen, still, _ = self._settle(case, start, self.up, rising=True, limit=more)
+                if not still:
+                    risen = self._settle(case, bounds.upper, self.up, rising=False)[0]
+                bounds.upper = np.minimum(bounds.upper, risen)
+        if not within(bounds, self.gap, self.dtype):
+            self._raise_lower(case, bounds)
+        return bounds
+
+    def tighten(self, case: Case, bounds: Bounds) -> None:
+        """Bring both bounds to rest, whatever their gap."""
+        self._raise_lower(case, bounds)
+        bounds.upper = np.minimum(bounds.upper, self._settle(case, bounds.upper, self.up, rising=False)[0])
+
+    def _raise_lower(self, case: Case, bounds: Bounds) -> None:
+        bounds.lower = np.maximum(bounds.lower, self._settle(case, bounds.lower, DOWN, rising=True)[0])
+
+    def _discounted(self, risen: Values, updates: int) -> Values:
+        """A lower bound from a rise from 0: each update overshoots T by two allowances at most."""
+        if self.mixed:  # an inexact strategy can overshoot by more
+            return self.rows.unsafe.astype(float)
+        lower = risen * np.exp(-2.1 * updates * self.relative) - 3 * updates * self.absolute
+        return np.maximum(lower, self.rows.unsafe)
+
+    def _try_strategies(self, case: Case, bounds: Bounds, danger: structure.Danger) -> None:
+        """A pure strategy's upper bound holds for mixed play too, and the loop checks the lower one."""
+        below, above = strategy.guess(
+            self.rows, case.probability, case.radius, danger, bounds.lower, 2 * self.relative * self.up
+        )
+        below, still, _ = self._settle(case, below, DOWN, rising=False, limit=self.limit // 10)
+        if still:
+            bounds.lower = np.maximum(bounds.lower, below)
+        above, still, _ = self._settle(case, above, self.up, rising=True, limit=self.limit // 10)
+        if still:
+            bounds.upper = np.minimum(bounds.upper, above)
+
+    def safest(self, case: Case, upper: Values) -> tuple[Values, np.ndarray]:
+        """The upper bound, raised if a last digit needs it, and the policy under which TV ≤ V."""
+        for _ in range(_POLISH_STEPS):
+            following, policy = self.step(case, upper, UP)
+            if np.all(following <= upper):
+                break
+            upper = np.maximum(upper, following)
+        return upper, policy
+
+    def within_horizon(self, case: Case, horizon: int) -> tuple[Values, np.ndarray, np.ndarray]:
+        """The lower bound at time 0, the upper bound at times 0 to `horizon`, and the policy before each step."""
+        lower = self.rows.unsafe.astype(float)
+        upper, policy = np.empty((horizon + 1, len(lower))), self.step(case, lower, UP)[1]
+        upper[horizon], policies = lower, np.empty((horizon, *policy.shape), policy.dtype)
+        for time in reversed(range(horizon)):
+            upper[time], policies[time] = self.step(case, upper[time + 1], UP)
+            following, lower = lower, self._unpack(self._step(case, lower, DOWN)[0])
+            if np.array_equal(upper[time], upper[time + 1]) and np.array_equal(lower, following):
+                upper[:time], policies[:time] = upper[time], policies[time]
+                break
+        return lower, upper, policies
+
+    def step(self, case: Case, values: Values, rounding: float) -> tuple[Values, np.ndarray]:
+        """TV and its policy: the graph's action for each state, or, if mixed, a distribution over them."""
+        following, strategies = jax.device_get(self._step(case, values, rounding))
+        rows, slot = self.rows, self.layout.slot
+        states = np.flatnonzero(rows.actions)
+        choice = rows.first_choice[:-1].copy()
+        if self.danger is not None:
+            safe = np.flatnonzero(self.danger.choice == structure.NEVER)[::-1]
+            choice[rows.choice_state[safe]] = safe
+        live = np.flatnonzero(slot < self.layout.size - 2)
+        if not self.mixed:
+            choice[live] = rows.first_choice[live] + np.concatenate(strategies, axis=1).ravel()[slot[live]]
+            policy = np.full(rows.states, -1, np.int32)
+            policy[states] = rows.label[choice[states]]
+            return self._unpack(following), policy
+        mixture = np.zeros((rows.states, rows.label.max() + 1))
+        mixture[states, rows.label[choice[states]]] = 1
+        mixture[live] = 0
+        block, place = np.divmod(slot[live].astype(np.intp), self.layout.block_size)
+        for group in strategies:
+            inside = (place >= 0) & (place < group.shape[-1])
+            members = live[inside, None]
+            choices = rows.first_choice[members] + np.minimum(
+                np.arange(group.shape[1]), rows.actions[members] - 1
+            )
+            np.add.at(mixture, (members, rows.label[choices]), group[block[inside], :, place[inside]])
+            place -= group.shape[-1]
+        return self._unpack(following), mixture
+
+    def _step(self, case: Case, values: Values, rounding: float) -> Any:
+        return loop.step(self.on_device, case.kernel, self._pack(values), rounding, randomise=self.mixed)
+
+    def _settle(
+        self, case: Case, values: Values, rounding: float, *, rising: bool, limit: int | None = None
+    ) -> tuple[Values, bool, int]:
+        if limit is not None and limit < 1:
+            return values, False, 0
+        packed = self._pack(values, down=rounding < 0)
+        settled = loop.settle(
+            self.on_device, case.kernel, packed, rounding, rising, limit or self.limit, randomise=self.mixed
+        )
+        return self._unpack(settled.values), bool(settled.still), int(settled.updates)
+
+    def _pack(self, values: Values, *, down: bool = False) -> np.ndarray:
+        narrow = values.astype(self.dtype)
+        if down:
+            narrow = np.where(narrow > values, np.nextafter(narrow, self.dtype(0)), narrow)
+        # A device may read a subnormal number as 0, and then not see that it ought to move.
+        narrow[narrow < np.finfo(self.dtype).tiny] = 0
+        return self.layout.pack(narrow)
+
+    def _unpack(self, packed: Any) -> Values:
+        return np.asarray(packed)[self.layout.slot].astype(float, copy=False)

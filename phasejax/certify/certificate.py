@@ -1,0 +1,85 @@
+"""A bound on the risk of one player in one episode, with everything that is needed to recheck it."""
+
+import dataclasses
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Float
+
+from phasejax.certify.report import describe
+from phasejax.core.binding import digest
+from phasejax.core.graph import Graph
+
+Status = Literal["certified", "certified_on_declared_reset_support", "infeasible", "invalid"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Certificate:
+    """Under `policy`, the probability of reaching an unsafe state from state s is at most `upper[s]`.
+
+    No policy does better than `lower[s]`. The arrays are read-only NumPy arrays; `print` gives a report.
+    """
+
+    status: Status
+    reason: str | None
+    """Why the status is `infeasible` or `invalid`."""
+    demand: float
+    """The largest upper bound over the resets: a budget that this certificate can meet."""
+    demand_lower: float
+    """The largest lower bound over the resets: no smaller budget can be met."""
+    max_risk: float
+    lower: Float[np.ndarray, " states"]
+    upper: Float[np.ndarray, " states"]
+    policy: np.ndarray
+    """The safest action of each state, -1 where play has ended. If `mixed`, probabilities, [states, actions].
+    With a `horizon`, it has a leading axis for the steps already taken."""
+    upper_by_time: Float[np.ndarray, "horizon+1 states"] | None
+    """With a `horizon`, the bound after each number of steps. Its first row is `upper`."""
+    solver_converged: bool
+    certificate_inductive: bool
+    reset_feasible: bool
+    levels: Float[np.ndarray, "levels states opponent_actions"] | None
+    floor: int
+    radius: float | Float[np.ndarray, " rows"]
+    mixed: bool
+    horizon: int | None
+    precision: str
+    graph: Graph
+    graph_hash: str
+    hash: str
+    """The SHA-256 of every other field, taken when it was solved."""
+
+    def __post_init__(self) -> None:
+        for value in vars(self).values():
+            if isinstance(value, np.ndarray):
+                value.flags.writeable = False
+
+    @property
+    def certified(self) -> bool:
+        """Whether the status is one of the two that bound the risk by `max_risk`."""
+        return self.status.startswith("certified")
+
+    def __repr__(self) -> str:
+        return (
+            f"Certificate({self.status}, demand={self.demand!r}, max_risk={self.max_risk!r}, {self.graph!r})"
+        )
+
+    def __str__(self) -> str:
+        return describe(self)
+
+
+# Saved files hold this hash, so the list is part of their format.
+_HASHED = (
+    *("status", "reason", "demand", "demand_lower", "max_risk", "lower", "upper", "policy", "upper_by_time"),
+    *("solver_converged", "certificate_inductive", "reset_feasible", "levels", "floor", "radius", "mixed"),
+    *("horizon", "precision", "graph_hash"),
+)
+
+
+def fingerprint(certificate: Certificate) -> str:
+    values = (getattr(certificate, name) for name in _HASHED)
+    return digest(value.item() if isinstance(value, np.generic) else value for value in values)
+
+
+def sealed(certificate: Certificate) -> Certificate:
+    return dataclasses.replace(certificate, hash=fingerprint(certificate))

@@ -1,0 +1,205 @@
+"""Packs ragged rows into a few dense arrays for the device, with padding in proportion to the edges."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from phasejax.certify import structure
+from phasejax.certify.rows import Rows, kept_positive, namespace, offsets, spans
+from phasejax.core.pytree import Frozen, static
+
+_SMALL = 1024
+_GROUP_COST = 256
+_MOST_WASTE = 4
+
+
+class Kernel(Frozen):
+    """The numbers of a layout's rows, group by group. With no `radius`, nothing is padded."""
+
+    weights: tuple[Float[Array, "blocks width rows"], ...]
+    radius: tuple[Float[Array, "blocks rows"], ...] | None
+
+
+class Layout(Frozen):
+    """The live states in blocks of one shape. In a block, rows are grouped by width and states by matrix shape.
+
+    A vector of values has a slot for each state of each block, and then two constants: 0, for the states
+    that are known to be safe, and 1, for the unsafe ones. `values[layout.slot]` is in the graph's order.
+    """
+
+    successors: tuple[Int[Array, "blocks width rows"], ...]
+    """Slots. A short row repeats its last successor, with weight 0."""
+    matrices: tuple[Int[Array, "blocks actions replies states"], ...]
+    """Places among the block's rows, group after group. A small matrix repeats its last action and reply."""
+    restart: Int[Array, " blocks"]
+    """A stage is a run of blocks that depends on no later one. For its last block, its first; otherwise -1."""
+    slot: Int[Array, " graph_states"]
+    edges: tuple[Int[Array, "blocks width rows"], ...]
+    """The edge of each weight, or -1."""
+    rows: tuple[Int[Array, "blocks rows"], ...]
+    roundings: int = static()
+
+    @property
+    def block_size(self) -> int:
+        return sum(matrix.shape[-1] for matrix in self.matrices)
+
+    @property
+    def size(self) -> int:
+        return len(self.restart) * self.block_size + 2
+
+    def kernel(self, probability: Any, radius: Any, dtype: Any) -> Kernel:
+        """From a probability for each edge of the `Rows`, and None, one radius, or one a row. Traceable."""
+        xp = namespace(probability, *self.edges)
+        probability = xp.append(kept_positive(probability, probability > 0, dtype), xp.zeros(1, dtype))
+        weights = [probability[edge] for edge in self.edges]
+        weights = [part / xp.maximum(part.sum(axis=1, keepdims=True), 0.5) for part in weights]
+        if radius is not None:
+            xp = namespace(radius, *self.rows)
+            radius = xp.asarray(radius)
+            radius = kept_positive(radius, radius > 0, dtype)
+            radius = tuple(radius[row] if radius.ndim else xp.full(row.shape, radius) for row in self.rows)
+        return Kernel(weights=tuple(weights), radius=radius)
+
+    def pack(self, values: Any) -> Any:
+        """A vector of slots from values in the graph's order. Traceable."""
+        xp = namespace(values, self.slot)
+        packed = xp.zeros(self.size, values.dtype)
+        if xp is np:
+            packed[self.slot] = values
+        else:
+            packed = packed.at[self.slot].set(values)
+        return xp.append(packed[:-2], xp.asarray([0, 1], values.dtype))
+
+
+def build(rows: Rows, *, danger: structure.Danger | None = None, block_states: int | None = None) -> Layout:
+    """The layout of `rows`, in NumPy arrays. It leaves out the states that `danger` shows to be safe.
+
+    With `block_states`, blocks of about that many states follow the order of the components. Without it
+    there is one block, and a sweep is a step of every state at once.
+    """
+    live = (rows.actions > 0) & ~rows.unsafe
+    if danger is not None:
+        live &= danger.state < structure.NEVER
+    order = np.flatnonzero(live)
+    component = order
+    if block_states and len(order) > 2 * block_states:
+        order, component = structure.solving_order(rows, live, None if danger is None else danger.state)
+    else:
+        block_states = max(len(order), 1)
+    actions, replies = rows.actions[order], rows.replies[order]
+    row = spans(rows.first_row[order], actions * replies)
+    first_row, width = offsets(actions * replies), rows.width[row]
+    while True:
+        cuts, restart = _blocks(component, block_states)
+        states, lines = _Groups((actions, replies), cuts), _Groups((width,), first_row[cuts])
+        if len(restart) == 1 or states.room + lines.room <= _MOST_WASTE * (len(row) + width.sum()):
+            break
+        block_states *= 4
+
+    zero = len(restart) * states.per_block
+    slot = (zero + rows.unsafe).astype(np.uint32)
+    slot[order] = states.block * states.per_block + states.place
+    target = slot[rows.successor]
+    start, last = np.append(rows.first_edge[row], 0), np.append(width - 1, -1)
+    edges, successors = [], []
+    for (span,), member in zip(lines.shapes, lines.members, strict=True):
+        step, first, end = (
+            np.arange(span, dtype=np.int32)[:, None],
+            start[member][:, None],
+            last[member][:, None],
+        )
+        edges.append(np.where(step <= end, first + step, -1).astype(np.int32, copy=False))
+        successors.append(np.where(end >= 0, target[first + np.minimum(step, end)], np.uint32(zero)))
+    matrices, place = [], np.append(lines.place, 0).astype(np.uint32)
+    for (tall, wide), member in zip(states.shapes, states.members, strict=True):
+        member = member[:, None, None]
+        high, broad = np.append(actions, 1)[member], np.append(replies, 1)[member]
+        action = np.minimum(np.arange(tall, dtype=np.int32)[:, None, None], high - 1)
+        reply = np.minimum(np.arange(wide, dtype=np.int32)[:, None], broad - 1)
+        # An empty slot copies a real state's cost, which nothing reads. So it moves only when that cost does.
+        matrices.append(place[first_row[member] + action * broad + reply])
+    return Layout(
+        successors=tuple(successors),
+        matrices=tuple(matrices),
+        restart=restart,
+        slot=slot,
+        edges=tuple(edges),
+        rows=tuple(np.append(row, 0).astype(np.int32)[member] for member in lines.members),
+        roundings=rows.roundings,
+    )
+
+
+def _blocks(
+    component: np.ndarray, size: int
+) -> tuple[Int[np.ndarray, " blocks+1"], Int[np.ndarray, " blocks"]]:
+    """Where blocks begin, and `restart`. A cut moves back a little, rather than split a component."""
+    cuts = np.arange(size, len(component), size)
+    starts = np.append(0, np.flatnonzero(component[1:] != component[:-1]) + 1)
+    back = starts[np.searchsorted(starts, cuts, side="right") - 1]
+    cuts = np.where(cuts - back <= size // 2, back, cuts)
+    opens = np.append(True, cuts == back)
+    first = np.maximum.accumulate(np.where(opens, np.arange(len(opens)), 0))
+    return np.r_[0, cuts, len(component)], np.where(np.append(opens[1:], True), first, -1).astype(np.int32)
+
+
+class _Groups:
+    """Sorts the items of each block into a few groups, each padded to one shape and one count."""
+
+    def __init__(self, sizes: tuple[np.ndarray, ...], cuts: np.ndarray) -> None:
+        blocks, items = len(cuts) - 1, len(sizes[0])
+        self.block = np.arange(blocks, dtype=np.int32).repeat(np.diff(cuts))
+        # Small problems take a few standard shapes, so that they share compiled programs.
+        small = items * math.prod(int(size.max(initial=1)) for size in sizes) <= _SMALL
+        ladder = 4 * 2 ** np.arange(26) if small else np.unique(np.ceil(2 ** (np.arange(56) / 2)).astype(int))
+        kind = np.zeros(items, np.intp)
+        for size in sizes:
+            kind = kind * len(ladder) + np.searchsorted(ladder, np.arange(size.max(initial=1) + 1))[size]
+        kinds = np.flatnonzero(np.bincount(kind)) if items else np.zeros(1, int)
+        number = np.zeros(kinds[-1] + 1, np.intp)
+        number[kinds] = np.arange(len(kinds))
+        kind = number[kind]
+        counts = np.bincount(self.block * len(kinds) + kind, minlength=blocks * len(kinds)).reshape(
+            blocks, -1
+        )
+        shapes = ladder[np.stack(np.unravel_index(kinds, (len(ladder),) * len(sizes)), axis=1)]
+        self.shapes, self.members, self.per_block, self.room = [], [], 0, 0
+        self.place = np.empty(items, np.int32)
+        for merged in _merge(shapes, counts, math.inf if small else _GROUP_COST):
+            wanted = np.isin(np.arange(len(kinds)), merged)
+            inside, held = np.flatnonzero(wanted[kind]), counts[:, merged].sum(axis=1)
+            count = _round_up(int(held.max()), small)
+            member = np.full((blocks, count), -1, np.int32)
+            member[np.arange(count) < held[:, None]] = inside
+            self.place[inside] = spans(np.full(blocks, self.per_block), held)
+            shape = shapes[merged].max(axis=0).tolist()
+            self.shapes.append(shape if small else [int(size[inside].max()) for size in sizes])
+            self.members.append(member)
+            self.per_block += count
+            self.room += blocks * count * math.prod(self.shapes[-1])
+
+
+def _merge(shapes: np.ndarray, counts: np.ndarray, overhead: float) -> list[list[int]]:
+    """Join kinds while the padding that it adds costs less than one more group would."""
+
+    def room(group: list[int]) -> int:
+        return int(shapes[group].max(axis=0).prod()) * int(counts[:, group].sum(axis=1).max())
+
+    groups = [[kind] for kind in np.argsort(shapes.prod(axis=1), kind="stable")]
+    allowed = max(overhead, sum(map(room, groups)) / 32)
+    while len(groups) > 1:
+        added = [room(one + other) - room(one) - room(other) for one, other in itertools.pairwise(groups)]
+        at = int(np.argmin(added))
+        if added[at] > allowed:
+            break
+        groups[at : at + 2] = [groups[at] + groups[at + 1]]
+    return groups
+
+
+def _round_up(count: int, small: bool) -> int:
+    if small:
+        return next(size for size in (64, 256, _SMALL) if size >= count)
+    step = 1 << max(count.bit_length() - 4, 0)
+    return -(-count // step) * step

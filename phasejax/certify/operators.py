@@ -1,0 +1,146 @@
+"""The Bellman operators, as pure functions that round in a chosen direction.
+
+`rounding` is positive for a result that is never below the exact one, and negative for one that is never
+above it. Its size, 1 at least, multiplies the allowance for error. Every sum here has terms of one sign, so
+its relative error is bounded whatever the order of addition, with or without fused multiply-add. No matrix
+product is used: an accelerator may run those at a lower precision.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from phasejax.certify import matrix_game
+from phasejax.certify.layout import Kernel, Layout
+
+UP, DOWN = 1.0, -1.0
+_UNROLLED = 16
+
+
+def allowance(terms: int, dtype: Any) -> tuple[float, float]:
+    """The relative and the absolute error of a normalised, weighted sum. The second pays for underflow."""
+    limits = np.finfo(dtype)
+    return math.expm1(min(1.01 * (terms + 7) * float(limits.eps), 50)), 16 * (terms + 1) ** 2 * float(
+        limits.tiny
+    )
+
+
+def expectation(
+    weights: Float[Array, "width *rows"],
+    values: Float[Array, "width *rows"],
+    radius: Float[Array, "*rows"] | None,
+    rounding: Float[ArrayLike, ""] = UP,
+    roundings: int = 0,
+) -> Float[Array, "*rows"]:
+    """σ_r(p, W): the expectation once mass r has moved from the cheapest successors to the dearest.
+
+        σ_r(p, W) = min over θ among the W_i of  Σ_i p_i max(W_i, θ) + r (max W − θ)
+
+    The result never exceeds the dearest possible successor. That cap is exact, so rounding up cannot lift
+    an end component, or a surely safe state, above its exits. `roundings` counts those already in p and r.
+    """
+    dearest = _reduce(jnp.maximum, jnp.where(weights > 0, values, 0))
+    if radius is None:
+        mean = _reduce(jnp.add, weights * values)
+    else:
+        top = _reduce(jnp.maximum, values)
+        dearest = jnp.where(radius > 0, top, dearest)
+        mean = _padded(weights, values, radius, top)
+    return _rounded(mean, dearest, rounding, len(weights) + roundings)
+
+
+def _padded(weights: Array, values: Array, radius: Array, top: Array) -> Array:
+    if len(weights) <= _UNROLLED:
+        pivots, masses = list(values), list(weights)
+        options = [
+            sum(
+                (p * jnp.maximum(w, pivot) for p, w in zip(masses, pivots, strict=True)),
+                radius * (top - pivot),
+            )
+            for pivot in pivots
+        ]
+        return functools.reduce(jnp.minimum, options)
+    values, weights = jax.lax.sort((values, weights), dimension=0, num_keys=1)
+    before = jnp.concatenate([jnp.zeros_like(weights[:1]), jnp.cumsum(weights[:-1], axis=0)])
+    after = jax.lax.cumsum(weights * values, axis=0, reverse=True)
+    return jnp.min(before * values + after + radius * (top - values), axis=0)
+
+
+def _rounded(mean: Array, dearest: Array, rounding: ArrayLike, terms: int) -> Array:
+    relative, absolute = allowance(terms, mean.dtype)
+    rounding = jnp.asarray(rounding, mean.dtype)
+    return jnp.clip(mean * (1 + rounding * relative) + rounding * absolute, 0, dearest)
+
+
+def _reduce(operation: Any, array: Array) -> Array:
+    """Over the first axis. Unrolled, a short one fuses with the gather before it."""
+    return functools.reduce(operation, list(array)) if len(array) <= _UNROLLED else operation.reduce(array)
+
+
+def _gather(values: Array, index: Array) -> Array:
+    return jnp.asarray(values).at[index].get(mode="promise_in_bounds")
+
+
+def costs(
+    layout: Layout,
+    kernel: Kernel,
+    values: Float[Array, " slots"],
+    rounding: ArrayLike = UP,
+    block: ArrayLike = 0,
+) -> list[Float[Array, "actions replies states"]]:
+    """σ_r of every row of one block, as each state's matrix, group by group."""
+    parts = (layout.successors, layout.matrices, kernel.weights, kernel.radius)
+    successors, matrices, weights, radius = jax.tree.map(
+        lambda part: part[0] if len(part) == 1 else jax.lax.dynamic_index_in_dim(part, block, keepdims=False),
+        parts,
+    )
+    rows = [
+        expectation(weight, _gather(values, successor), reach, rounding, layout.roundings)
+        for weight, successor, reach in zip(weights, successors, radius or [None] * len(weights), strict=True)
+    ]
+    flat = jnp.concatenate(jax.lax.optimization_barrier(rows))
+    return [_gather(flat, matrix) for matrix in matrices]
+
+
+def pure(cost: Float[Array, "actions replies states"]) -> tuple[Float[Array, " states"], Array]:
+    """min_a max_b of the costs, and the place of the action that attains it."""
+    worst = _reduce(jnp.maximum, jnp.moveaxis(cost, 1, 0))
+    return _reduce(jnp.minimum, worst), jnp.argmin(worst, axis=0).astype(jnp.int32)
+
+
+def mixed(
+    cost: Float[Array, "actions replies states"], rounding: ArrayLike
+) -> tuple[Float[Array, " states"], Float[Array, "actions states"]]:
+    """min_x max_b Σ_a x_a cost, and x.
+
+    Any x proves an upper bound and any reply mixture y a lower one, so an inexact solution is still sound.
+    """
+    x, y = jax.vmap(matrix_game.solve, in_axes=2, out_axes=1)(cost)
+    best, action = pure(cost)
+    upper = _reduce(jnp.maximum, expectation(x[:, None], cost, None, UP * jnp.abs(rounding)))
+    lower = _reduce(jnp.minimum, expectation(y[:, None], jnp.moveaxis(cost, 1, 0), None, DOWN))
+    lower = jnp.fmax(lower, _reduce(jnp.maximum, _reduce(jnp.minimum, cost)))
+    x = jnp.where(upper < best, x, jnp.arange(len(x))[:, None] == action)
+    return jnp.where(jnp.asarray(rounding) > 0, jnp.fmin(upper, best), lower), x
+
+
+def bellman(
+    layout: Layout,
+    kernel: Kernel,
+    values: Float[Array, " slots"],
+    rounding: ArrayLike = UP,
+    block: ArrayLike = 0,
+    *,
+    randomise: bool = False,
+) -> tuple[Float[Array, " block_size"], list[Array]]:
+    """TV on one block, and the safest strategy of each group of states."""
+    solved = [
+        mixed(cost, rounding) if randomise else pure(cost)
+        for cost in costs(layout, kernel, values, rounding, block)
+    ]
+    return jnp.concatenate([value for value, _ in solved]), [strategy for _, strategy in solved]

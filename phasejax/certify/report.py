@@ -1,0 +1,67 @@
+"""Says in plain words what a certificate claims and what it assumes."""
+
+import decimal
+import textwrap
+from typing import Any
+
+import numpy as np
+
+
+def rounded(value: float, *, up: bool) -> str:
+    """Seven digits, rounded away from the true value, so that a printed bound is still a bound."""
+    context = decimal.Context(prec=7, rounding=decimal.ROUND_CEILING if up else decimal.ROUND_FLOOR)
+    return f"{float(context.create_decimal(repr(float(value)))):.7g}"
+
+
+def describe(certificate: Any) -> str:
+    graph = certificate.graph
+    who = "the player" if graph.binding is None else f"player {graph.binding.player}"
+    when = (
+        "ever reaches" if certificate.horizon is None else f"reaches, within {certificate.horizon:,} steps,"
+    )
+    policy = "randomised policy" if certificate.mixed else "policy"
+    low, high = rounded(certificate.demand_lower, up=False), rounded(certificate.demand, up=True)
+    if certificate.certified:
+        claim = (
+            f"Under the certificate's safest {policy}, in one episode, the probability that {who} {when} an "
+            f"unsafe state is at most {high}."
+        )
+    else:
+        claim = f"None at this budget: {certificate.reason}."
+    flags = ("solver_converged", "certificate_inductive", "reset_feasible")
+    lines = [
+        ("Status", certificate.status),
+        ("Graph", repr(graph)[len("Graph(") : -1]),
+        ("Budget", repr(certificate.max_risk)),
+        ("Demand", high if low == high else f"between {low} and {high}"),
+        ("Claim", claim),
+        *(("" if index else "Assumes", line) for index, line in enumerate(_assumptions(certificate))),
+        ("Checks", ", ".join(f"{flag}={getattr(certificate, flag)}" for flag in flags)),
+    ]
+    return "\n".join(
+        textwrap.fill(text, 100, initial_indent=f"{name:<9}", subsequent_indent=" " * 9)
+        for name, text in lines
+    )
+
+
+def _assumptions(certificate: Any) -> list[str]:
+    graph, widest = certificate.graph, float(np.max(certificate.radius))
+    if not widest:
+        dynamics = "The graph's probabilities are the true ones."
+    else:
+        reach = f"its own radius ({widest:g} at most)" if np.ndim(certificate.radius) else f"{widest:g}"
+        dynamics = f"Each step's true law is on the listed successors, and within {reach} of the model's in total variation."
+    if certificate.levels is None:
+        opponent = (
+            "Nothing of the opponent, except that it cannot see the player's move before making its own."
+        )
+    else:
+        top = len(certificate.levels) - 1
+        retained = (
+            f"level {top}" if certificate.floor == top else f"one of levels {certificate.floor} to {top}"
+        )
+        opponent = f"In every state the opponent plays as {retained}."
+    count = len(graph.initial)
+    resets = "the one listed state" if count == 1 else f"one of the {count:,} listed states"
+    sample = "" if graph.exhaustive else " That list is a sample: nothing is claimed for other resets."
+    return [dynamics, opponent, f"The episode starts in {resets}.{sample}"]

@@ -1,0 +1,124 @@
+"""How much model error a budget absorbs, and how much a shield gives away by never randomising."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from phasejax.certify.certificate import Certificate
+from phasejax.certify.solver import Problem, solve
+from phasejax.core import checks
+from phasejax.core.graph import Graph
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Margin:
+    """The largest uniform radius that fits the budget lies between `lower` and `upper`."""
+
+    lower: float
+    """A radius that is certified, if `feasible`."""
+    upper: float
+    """A radius that is infeasible, or 1 if none is known to be."""
+    feasible: bool
+    """Whether radius 0 is certified. If it is not, there is no margin."""
+    demand: float
+    """The demand at radius 0."""
+    certificate: Certificate
+    """The certificate at radius `lower`."""
+
+
+def margin(
+    graph: Graph,
+    levels: ArrayLike | None = None,
+    max_risk: float = 0.1,
+    *,
+    floor: int = 0,
+    mixed: bool = False,
+    horizon: int | None = None,
+    tolerance: float = 1e-6,
+    precision: str | None = None,
+) -> Margin:
+    """Bracket, to within `tolerance`, the largest total-variation radius at which `max_risk` can be met.
+
+    Each end is proved by a solve. Radii at which the solver cannot decide stay inside the bracket.
+    """
+    tolerance = checks.number("tolerance", tolerance, least=1e-12, most=1)
+    problem = Problem(graph, max_risk, levels, mixed=mixed, horizon=horizon, precision=precision)
+    nominal = best = problem.certificates([0.0], [floor])[0][0]
+
+    @functools.cache
+    def status(radius: float) -> str:
+        nonlocal best
+        found = problem.certificates([radius], [floor])[0][0] if radius else nominal
+        if found.certified and radius > best.radius:
+            best = found
+        return found.status
+
+    if nominal.certified:
+        _bisect(lambda radius: status(radius).startswith("certified"), tolerance)
+    upper = (
+        0.0
+        if nominal.status == "infeasible"
+        else _bisect(lambda radius: status(radius) != "infeasible", tolerance)
+    )
+    return Margin(
+        lower=float(best.radius),
+        upper=upper,
+        feasible=nominal.certified,
+        demand=nominal.demand,
+        certificate=best,
+    )
+
+
+def _bisect(holds: Callable[[float], bool], tolerance: float) -> float:
+    """A radius at which `holds` fails, just past one at which it holds; or 1."""
+    low, high = (1.0 if holds(1.0) else 0.0), 1.0
+    while high - low > tolerance:
+        middle = (low + high) / 2
+        low, high = (middle, high) if holds(middle) else (low, middle)
+    return high
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PureAgainstMixed:
+    pure: Certificate
+    mixed: Certificate
+    difference: float
+    """d: the largest gap, over the states, from the pure upper bound down to the mixed lower bound."""
+    mixed_only: tuple[float, float] | None
+    """The budgets, from the first up to but not including the second, that only a randomised shield meets."""
+
+
+def pure_against_mixed(
+    graph: Graph,
+    levels: ArrayLike | None = None,
+    max_risk: float = 0.1,
+    *,
+    floor: int = 0,
+    radius: ArrayLike = 0.0,
+    horizon: int | None = None,
+    precision: str | None = None,
+) -> PureAgainstMixed:
+    """Solve with pure and with randomised actions, and bound what randomising gains."""
+    pure, mixed = (
+        solve(
+            graph,
+            max_risk,
+            levels=levels,
+            floor=floor,
+            radius=radius,
+            mixed=randomise,
+            horizon=horizon,
+            precision=precision,
+        )
+        for randomise in (False, True)
+    )
+    difference = float(np.max(pure.upper - mixed.lower))
+    return PureAgainstMixed(
+        pure=pure,
+        mixed=mixed,
+        difference=min(float(np.nextafter(difference, 1)), 1.0) if difference else 0.0,
+        mixed_only=(mixed.demand, pure.demand_lower) if mixed.demand < pure.demand_lower else None,
+    )

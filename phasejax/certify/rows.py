@@ -1,0 +1,187 @@
+"""The game that the solver sees: in each state, a matrix of rows, for the player's actions by the replies."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from phasejax.core.edges import check_size, run_starts
+from phasejax.core.graph import Graph
+from phasejax.core.pytree import Frozen, static
+
+
+def spans(start: Int[np.ndarray, " n"], length: Int[np.ndarray, " n"]) -> Int[np.ndarray, " total"]:
+    """The ranges `start[i] : start[i] + length[i]`, one after another."""
+    ends = length.cumsum()
+    return (start - ends + length).repeat(length) + np.arange(ends[-1] if len(ends) else 0)
+
+
+def offsets(lengths: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n+1"]:
+    start = np.zeros(len(lengths) + 1, np.int32)
+    np.cumsum(lengths, out=start[1:])
+    return start
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy for arrays on the host, so that preparing a small problem compiles nothing."""
+    return np if all(isinstance(array, np.ndarray | np.generic | float | int) for array in arrays) else jnp
+
+
+def kept_positive(value: Any, positive: Any, dtype: Any) -> Any:
+    """`value` as `dtype`, raised where a positive number would underflow, and so leave the support."""
+    xp = namespace(value)
+    return xp.where(positive, xp.maximum(value.astype(dtype), 4 * np.finfo(dtype).tiny), 0)
+
+
+class Blend(Frozen):
+    """How the rows of a graph mix into those of the levels. Its methods take NumPy or traced arrays."""
+
+    edge_row: Int[np.ndarray, " graph_edges"]
+    edge_target: Int[np.ndarray, "levels graph_edges"]
+    row_state: Int[np.ndarray, " graph_rows"]
+    row_opponent: Int[np.ndarray, " graph_rows"]
+    row_target: Int[np.ndarray, "levels graph_rows"]
+    edges: int = static()
+    rows: int = static()
+
+    def probability(self, probability: Any, levels: Any, floor: Any = 0) -> Any:
+        """P_l(s'|s,a) = Σ_b π_l(b|s) P(s'|s,a,b), for each edge of the levels' rows."""
+        share = self._shares(levels, floor)[:, self.edge_row]
+        mass = _scatter_add(self.edge_row, probability, len(self.row_state))
+        terms = share * (probability / mass[self.edge_row])
+        terms = kept_positive(terms, (share > 0) & (probability > 0), terms.dtype)
+        return _scatter_add(self.edge_target, terms, self.edges)
+
+    def radius(self, radius: Any, levels: Any, floor: Any = 0) -> Any:
+        """Σ_b π_l(b|s) r(s,a,b), for each of the levels' rows."""
+        share = self._shares(levels, floor)
+        terms = share * radius
+        terms = kept_positive(terms, (share > 0) & (radius > 0), terms.dtype)
+        return _scatter_add(self.row_target, terms, self.rows) / _scatter_add(
+            self.row_target, share, self.rows
+        )
+
+    def _shares(self, levels: Any, floor: Any) -> Any:
+        """A level below the floor repeats the floor's, so the floor is data and changes no shape."""
+        xp = namespace(levels, floor, self.row_state)
+        retained = xp.maximum(xp.arange(len(levels)), floor)
+        return xp.asarray(levels)[retained[:, None], self.row_state, self.row_opponent]
+
+
+def _scatter_add(index: Any, terms: Any, size: int) -> Any:
+    if namespace(index, terms) is np:
+        return np.bincount(index.ravel(), terms.ravel(), size).astype(terms.dtype, copy=False)
+    return jnp.zeros(size, terms.dtype).at[index].add(terms)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Rows:
+    """State s owns rows `first_row[s] + action * replies[s] + reply`. A reply is an opponent action or a level.
+
+    This is structure alone. The probability of each edge and the radius of each row travel beside it.
+    """
+
+    actions: Int[np.ndarray, " states"]
+    replies: Int[np.ndarray, " states"]
+    first_row: Int[np.ndarray, " states+1"]
+    first_edge: Int[np.ndarray, " rows+1"]
+    successor: Int[np.ndarray, " edges"]
+    label: Int[np.ndarray, " choices"]
+    """The graph's number for each action of each state. A choice is a state with one of its actions."""
+    unsafe: Bool[np.ndarray, " states"]
+    blend: Blend | None = None
+    roundings: int = 0
+    """How many roundings blending can put into a probability or a radius."""
+
+    @classmethod
+    def of(cls, graph: Graph, num_levels: int | None = None) -> "Rows":
+        """The graph's own rows, for an arbitrary opponent, or one for each choice and level."""
+        opens = run_starts(graph.row_state) | run_starts(graph.row_action)
+        choices = np.flatnonzero(opens)
+        actions = np.bincount(graph.row_state[choices], minlength=graph.num_states).astype(np.int32)
+        counts = np.bincount(graph.row_state, minlength=graph.num_states).astype(np.int32)
+        rows = cls(
+            actions=actions,
+            replies=counts // np.maximum(actions, 1),
+            first_row=offsets(counts),
+            first_edge=graph.row_start,
+            successor=graph.successor,
+            label=graph.row_action[choices],
+            unsafe=graph.is_unsafe,
+        )
+        return rows if num_levels is None else rows._for_levels(graph, np.cumsum(opens) - 1, num_levels)
+
+    def _for_levels(self, graph: Graph, row_choice: np.ndarray, count: int) -> "Rows":
+        check_size(edges=graph.num_edges * count)
+        edge_row, states = graph.edge_row, graph.num_states
+        edge_choice = row_choice[edge_row]
+        listed, place = np.unique(edge_choice * states + graph.successor, return_inverse=True)
+        width = np.bincount(listed // states)
+        start, level = offsets(width), np.arange(count, dtype=np.int32)[:, None]
+        target = place + (count - 1) * start[edge_choice] + level * width[edge_choice]
+        blend = Blend(
+            edge_row=edge_row,
+            edge_target=target.astype(np.int32),
+            row_state=graph.row_state,
+            row_opponent=graph.row_opponent,
+            row_target=(row_choice * count + level).astype(np.int32),
+            edges=count * len(listed),
+            rows=count * len(width),
+        )
+        repeated = spans(start[:-1].repeat(count), width.repeat(count))
+        return dataclasses.replace(
+            self,
+            replies=np.full(states, count, np.int32),
+            first_row=offsets(self.actions * count),
+            first_edge=offsets(width.repeat(count)),
+            successor=(listed % states).astype(np.int32)[repeated],
+            blend=blend,
+            roundings=int(self.replies.max() + self.width.max()) + 6,
+        )
+
+    @property
+    def states(self) -> int:
+        return len(self.actions)
+
+    @functools.cached_property
+    def width(self) -> Int[np.ndarray, " rows"]:
+        return np.diff(self.first_edge)
+
+    @functools.cached_property
+    def first_choice(self) -> Int[np.ndarray, " states+1"]:
+        return offsets(self.actions)
+
+    @functools.cached_property
+    def choice_state(self) -> Int[np.ndarray, " choices"]:
+        return np.arange(self.states, dtype=np.int32).repeat(self.actions)
+
+    @functools.cached_property
+    def row_choice(self) -> Int[np.ndarray, " rows"]:
+        return np.arange(len(self.label), dtype=np.int32).repeat(self.replies[self.choice_state])
+
+    @property
+    def edge_state(self) -> Int[np.ndarray, " edges"]:
+        return np.arange(self.states, dtype=np.int32).repeat(np.diff(self.first_edge[self.first_row]))
+
+    def without_loops(
+        self, probability: Float[np.ndarray, " edges"], radius: Float[np.ndarray, "#rows"]
+    ) -> Float[np.ndarray, " edges"]:
+        """Each unpadded row, given that it leaves its state. That changes no pure value and no inequality."""
+        loops = np.flatnonzero(self.successor == self.edge_state)
+        row = np.searchsorted(self.first_edge, loops, side="right") - 1
+        wanted = (self.width[row] > 1) & (np.broadcast_to(radius, self.width.shape)[row] == 0)
+        if not wanted.any():
+            return probability
+        loops, row, leaving = loops[wanted], row[wanted], probability.copy()
+        leaving[loops] = 0
+        mass = np.add.reduceat(leaving, self.first_edge[:-1])[row]
+        stays = mass < 1e-200
+        leaving[loops[stays]] = probability[loops[stays]]
+        row, mass = row[~stays], mass[~stays]
+        # A power of two, so that this adds no rounding.
+        scale = np.ldexp(1.0, 1 - np.frexp(mass)[1])
+        leaving[spans(self.first_edge[row], self.width[row])] *= scale.repeat(self.width[row])
+        return leaving

@@ -1,0 +1,257 @@
+"""From a graph and a budget to certificates."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from phasejax.certify import arguments
+from phasejax.certify.bounds import Bounds, Case, Solver, within
+from phasejax.certify.certificate import Certificate, sealed
+from phasejax.certify.report import rounded
+from phasejax.certify.rows import Rows
+from phasejax.certify.validator import broken_inequality
+from phasejax.core import checks
+from phasejax.core.graph import Graph
+
+MAX_HORIZON = 100_000
+MAX_POLICY_ENTRIES = 100_000_000
+_BATCH_EDGES = 20_000_000
+
+
+def solve(
+    graph: Graph,
+    max_risk: float = 0.1,
+    *,
+    levels: ArrayLike | None = None,
+    floor: int = 0,
+    radius: ArrayLike = 0.0,
+    mixed: bool = False,
+    horizon: int | None = None,
+    gap: float = 1e-6,
+    max_sweeps: int = 100_000,
+    precision: str | None = None,
+) -> Certificate:
+    """Bound the least probability of reaching an unsafe state that the player can guarantee.
+
+    The opponent is arbitrary, or plays in each state as any of `levels[floor:]`, an array of shape
+    [levels, states, opponent actions]. Each step's law may be off by `radius` in total variation: a number,
+    or one for each row. With `mixed` the player may randomise, and with `horizon` only so many steps count.
+
+    The bounds are sound however the solver stops. It has converged when they are within the relative `gap`
+    in every state. `precision` is "float64" where the device has it, and otherwise "float32".
+    """
+    problem = Problem(
+        graph,
+        max_risk,
+        levels,
+        mixed=mixed,
+        horizon=horizon,
+        gap=gap,
+        max_sweeps=max_sweeps,
+        precision=precision,
+    )
+    return problem.certificates([radius], [floor])[0][0]
+
+
+def solve_batch(
+    graph: Graph,
+    max_risk: float = 0.1,
+    *,
+    levels: ArrayLike | None = None,
+    radii: Sequence[ArrayLike] | ArrayLike = (0.0,),
+    floors: Sequence[int] | None = None,
+    mixed: bool = False,
+    horizon: int | None = None,
+    gap: float = 1e-6,
+    max_sweeps: int = 100_000,
+    precision: str | None = None,
+) -> list[list[Certificate]]:
+    """`solve` for every radius and floor in one batch: `result[i][j]` is for `radii[i]` and `floors[j]`.
+
+    `floors` defaults to all of them. No state's upper bound is higher at a higher floor.
+    """
+    problem = Problem(
+        graph,
+        max_risk,
+        levels,
+        mixed=mixed,
+        horizon=horizon,
+        gap=gap,
+        max_sweeps=max_sweeps,
+        precision=precision,
+    )
+    every = range(1 if problem.levels is None else len(problem.levels))
+    return problem.certificates(
+        _listed("radii", radii), _listed("floors", every if floors is None else floors)
+    )
+
+
+def _listed(name: str, values: Any) -> list[Any]:
+    if not np.iterable(values) or not (listed := list(values)):
+        raise ValueError(f"{name} must list one value or more, not {values!r}")
+    return listed
+
+
+class Problem:
+    """A graph with checked settings. It keeps its layout, so that further radii and floors are quick."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        max_risk: float,
+        levels: ArrayLike | None,
+        *,
+        mixed: bool = False,
+        horizon: int | None = None,
+        gap: float = 1e-6,
+        max_sweeps: int = 100_000,
+        precision: str | None = None,
+    ) -> None:
+        if not isinstance(graph, Graph):
+            raise TypeError(
+                f"graph must be a Graph, such as game.graph(player=0), not {type(graph).__name__}"
+            )
+        self.graph, self.mixed = graph, checks.flag("mixed", mixed)
+        self.max_risk = checks.number("max_risk", max_risk, least=0, most=1)
+        self.horizon = (
+            None if horizon is None else checks.whole("horizon", horizon, least=0, most=MAX_HORIZON)
+        )
+        self.gap = checks.number("gap", gap, least=0, most=1)
+        self.max_sweeps = checks.whole("max_sweeps", max_sweeps, most=2**31 - 1)
+        entries = (self.horizon or 1) * graph.num_states * (graph.num_actions if mixed else 1)
+        if entries > MAX_POLICY_ENTRIES:
+            raise ValueError(
+                f"the policy is too large: {entries:,} entries (steps of the horizon by states, by actions if "
+                f"mixed), and the limit is {MAX_POLICY_ENTRIES:,}"
+            )
+        self.levels = None if levels is None else arguments.checked_levels(graph, levels)
+        self.platform = next(iter(jax.device_put(np.int32(0)).devices())).platform
+        native = "float64" if self.platform in ("cpu", "gpu") else "float32"
+        self.precision = checks.choice("precision", precision or native, dict.fromkeys((native, "float32")))
+        self.dtype = np.dtype(self.precision).type
+        self._solver: Solver | None = None
+
+    def certificates(self, radii: Sequence[Any], floors: Sequence[Any]) -> list[list[Certificate]]:
+        radii = [arguments.checked_radius(self.graph, radius) for radius in radii]
+        floors = [arguments.checked_floor(floor, self.levels) for floor in floors]
+        with jax.enable_x64(self.precision == "float64"):
+            if self._solver is None:
+                rows = Rows.of(self.graph, None if self.levels is None else len(self.levels))
+                # An accelerator does better with every state at once than with many small steps.
+                ordered = self.platform == "cpu" and self.horizon is None and len(radii) * len(floors) == 1
+                self._solver = Solver(
+                    rows,
+                    dtype=self.dtype,
+                    mixed=self.mixed,
+                    ordered=ordered,
+                    gap=self.gap,
+                    limit=self.max_sweeps,
+                )
+            size = max(1, _BATCH_EDGES // (len(self._solver.rows.successor) * len(floors)))
+            batches = (radii[first : first + size] for first in range(0, len(radii), size))
+            return [line for batch in batches for line in self._batch(self._solver, batch, floors)]
+
+    def _batch(self, solver: Solver, radii: Sequence[Any], floors: Sequence[int]) -> list[list[Certificate]]:
+        padded = any(np.any(radius) for radius in radii)
+        cases = {
+            (index, floor): self._case(solver, radius, floor, padded)
+            for index, radius in enumerate(radii)
+            for floor in sorted(floors)
+        }
+        found: dict[tuple[int, int], Certificate] = {}
+        if self.horizon is not None:
+            for (index, floor), case in cases.items():
+                lower, upper, policy = solver.within_horizon(case, self.horizon)
+                found[index, floor] = self._judged(
+                    Bounds(lower, upper[0]), policy, radii[index], floor, upper
+                )
+        else:
+            ceiling = np.ones((len(radii), self.graph.num_states))
+            for (index, floor), bounds in zip(cases, solver.eventually(list(cases.values())), strict=True):
+                # A bound against more levels holds against fewer, and the least of two bounds is one.
+                bounds.upper = np.minimum(bounds.upper, ceiling[index])
+                found[index, floor] = self._decided(solver, cases[index, floor], bounds, radii[index], floor)
+                ceiling[index] = found[index, floor].upper
+        return [[sealed(found[index, floor]) for floor in floors] for index in range(len(radii))]
+
+    def _case(self, solver: Solver, radius: Any, floor: int, padded: bool) -> Case:
+        probability, radius, blend = self.graph.probability, np.asarray(radius), solver.rows.blend
+        if blend is not None:
+            probability = blend.probability(probability, self.levels, floor)
+            radius = blend.radius(radius, self.levels, floor) if radius.ndim else radius
+        return solver.case(probability, radius, padded=padded, timeless=self.horizon is None)
+
+    def _decided(self, solver: Solver, case: Case, bounds: Bounds, radius: Any, floor: int) -> Certificate:
+        """The certificate, with the bounds tightened first if the budget lies between them."""
+        resets = self.graph.initial
+        if bounds.lower[resets].max() <= self.max_risk < bounds.upper[resets].max():
+            solver.tighten(case, bounds)
+        bounds.upper, policy = solver.safest(case, bounds.upper)
+        return self._judged(bounds, policy, radius, floor, None)
+
+    def _judged(
+        self, bounds: Bounds, policy: np.ndarray, radius: Any, floor: int, by_time: np.ndarray | None
+    ) -> Certificate:
+        graph = self.graph
+        low, high = (float(bound[graph.initial].max()) for bound in (bounds.lower, bounds.upper))
+        certificate = Certificate(
+            status="certified" if graph.exhaustive else "certified_on_declared_reset_support",
+            reason=None,
+            demand=high,
+            demand_lower=low,
+            max_risk=self.max_risk,
+            lower=bounds.lower,
+            upper=bounds.upper,
+            policy=policy,
+            upper_by_time=by_time,
+            solver_converged=within(bounds, self.gap, self.dtype),
+            certificate_inductive=True,
+            reset_feasible=high <= self.max_risk,
+            levels=self.levels,
+            floor=floor,
+            radius=radius,
+            mixed=self.mixed,
+            horizon=self.horizon,
+            precision=self.precision,
+            graph=graph,
+            graph_hash=graph.hash,
+            hash="",
+        )
+        if reason := broken_inequality(graph, certificate):
+            return dataclasses.replace(
+                certificate, status="invalid", reason=reason, certificate_inductive=False
+            )
+        if low > self.max_risk:
+            reason = (
+                f"the least risk from the worst reset is at least {rounded(low, up=False)}, which exceeds the "
+                f"budget; a budget of {rounded(high, up=True)} can be met"
+            )
+            return dataclasses.replace(certificate, status="infeasible", reason=reason)
+        if high > self.max_risk:
+            reason = f"undecided: the budget {self.max_risk!r} lies between the bounds {low!r} and {high!r}"
+            return _exact(certificate) or dataclasses.replace(certificate, status="invalid", reason=reason)
+        return certificate
+
+
+def _exact(certificate: Certificate) -> Certificate | None:
+    """A risk that equals a round budget is lost to rounding up. The validator may accept the round values."""
+    by_time = certificate.upper_by_time
+    values = certificate.upper if by_time is None else by_time
+    digits = 11 if certificate.precision == "float64" else 4
+    short = np.maximum(np.round(values, digits), certificate.lower if by_time is None else 0)
+    upper = short if by_time is None else short[0]
+    demand = float(upper[certificate.graph.initial].max())
+    if demand > certificate.max_risk or np.any(upper < certificate.lower):
+        return None
+    candidate = dataclasses.replace(
+        certificate,
+        upper=upper,
+        upper_by_time=None if by_time is None else short,
+        demand=demand,
+        reset_feasible=True,
+    )
+    return None if broken_inequality(certificate.graph, candidate) else candidate
