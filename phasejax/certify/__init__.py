@@ -1,19 +1,34 @@
 """Sound bounds on the probability of ever reaching an unsafe state, and an independent check of them."""
 
+from phasejax.certify.ambiguity import (
+    AmbiguitySet,
+    ambiguity_set,
+    confidence_radius,
+    count_transitions,
+    slip_ambiguity_set,
+)
 from phasejax.certify.certificate import Certificate
 from phasejax.certify.robustness import Margin, PureAgainstMixed, margin, pure_against_mixed
+from phasejax.certify.sample_study import AmbiguityStudy, ambiguity_study
 from phasejax.certify.solver import solve, solve_batch
 from phasejax.certify.validator import Validation, validate
 from phasejax.core.graph import Graph
 
 __all__ = [
+    "AmbiguitySet",
+    "AmbiguityStudy",
     "Certificate",
     "Graph",
     "Margin",
     "PureAgainstMixed",
     "Validation",
+    "ambiguity_set",
+    "ambiguity_study",
+    "confidence_radius",
+    "count_transitions",
     "margin",
     "pure_against_mixed",
+    "slip_ambiguity_set",
     "solve",
     "solve_batch",
     "validate",

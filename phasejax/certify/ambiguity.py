@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -9,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from phasejax.core import checks
 from phasejax.core.edges import name_row
-from phasejax.core.graph import Graph
+from phasejax.core.graph import Binding, Graph
 
 BOUNDS = ("union", "mixture")
 _MIXTURE_VISITS = 10.0
@@ -27,7 +28,8 @@ class AmbiguitySet:
     centre: Graph
     """The observed frequencies; uniform in a row that was never visited. Unpadded, it certifies nothing."""
     radius: Float[np.ndarray, " rows"]
-    visits: Int[np.ndarray, " rows"]
+    visits: Int[np.ndarray, " estimates"]
+    """The trials behind each row, or behind each slip rate."""
     delta: float
 
     def budget(self, max_risk: float) -> float:
@@ -105,6 +107,29 @@ def ambiguity_set(
     return AmbiguitySet(centre=centre, radius=radius, visits=visits, delta=delta)
 
 
+def slip_ambiguity_set(
+    game: Any, slipped: ArrayLike, tried: ArrayLike, *, delta: float = 0.01, bound: str = "union"
+) -> AmbiguitySet:
+    """The set for the evader of a `Pursuit` whose rules are known, and whose two slip rates are not.
+
+    `slipped` and `tried` are the sums of `game.slips` over play. Every row learns from every step, so the
+    radii are far smaller than those of `ambiguity_set`. The game's own `slip` only names it in the binding.
+    """
+    if not hasattr(game, "slip_radii"):
+        raise TypeError(f"game must be a Pursuit, not {type(game).__name__}")
+    delta = checks.number("delta", delta, above=0, most=1)
+    slipped, tried = _counts("slipped", slipped), _counts("tried", tried)
+    if slipped.shape != (2,) or tried.shape != (2,) or np.any(slipped > tried):
+        raise ValueError(
+            "slipped and tried need a count for the evader and one for the pursuer, with slipped ≤ tried, "
+            f"not {slipped.tolist()} and {tried.tolist()}"
+        )
+    errors = confidence_radius(tried, 2, delta=delta / 2, bound=bound)
+    estimate = game.replace(slip=tuple(np.where(tried > 0, slipped / np.maximum(tried, 1), 0.5).tolist()))
+    centre = dataclasses.replace(estimate.graph(0), binding=Binding.of(game, 0))
+    return AmbiguitySet(centre=centre, radius=game.slip_radii(tuple(errors)), visits=tried, delta=delta)
+
+
 def confidence_radius(
     visits: ArrayLike, outcomes: ArrayLike, *, delta: ArrayLike, bound: str = "union"
 ) -> Float[np.ndarray, "*shape"]:
@@ -157,7 +182,7 @@ def _shares(graph: Graph, shares: ArrayLike | None) -> Float[np.ndarray, " rows"
     weights = np.ones(graph.num_rows) if shares is None else np.asarray(shares, float)
     if weights.shape != (graph.num_rows,):
         raise ValueError(
-            f"shares needs one entry for each of the graph's {graph.num_rows:,} rows, not shape {weights.shape}"
+            f"shares needs one entry for each of {graph.num_rows:,} rows, not shape {weights.shape}"
         )
     if (wrong := ~(np.isfinite(weights) & (weights >= 0))).any():
         row = wrong.argmax()

@@ -1,0 +1,109 @@
+"""From certificates to a shielded environment, refusing any that does not hold for it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from phasejax.certify.certificate import Certificate
+from phasejax.certify.report import rounded
+from phasejax.certify.runtime import fills
+from phasejax.certify.runtime.bundle import Bundle
+from phasejax.certify.runtime.kernel import Layout
+from phasejax.certify.runtime.shielded import MODES, Shielded, check_environment
+from phasejax.certify.validator import broken_inequality, validate
+from phasejax.core import checks
+from phasejax.core.binding import Binding
+from phasejax.core.environment import Environment
+
+
+def shield(
+    env: Environment,
+    certificate: Certificate | Sequence[Certificate],
+    *,
+    player: int | None = None,
+    mode: str = "egalitarian",
+) -> Shielded:
+    """`env` with masks and a carried budget, under which any policy keeps the certificate's bound.
+
+    A certificate names the player that it shields; `player`, if given, is checked against it. A list shields
+    several. The claim is for each of them and one episode, and rests on the certificate's model of the game
+    and the opponent. With `mode="egalitarian_mixed"` an action is a pair: a wanted action, which is played
+    with the largest probability that the budget allows, and an admissible fallback.
+    """
+    actions, mode = check_environment(env), checks.choice("mode", mode, MODES)
+    listed: list[Any] = list(certificate) if isinstance(certificate, list | tuple) else [certificate]
+    if not listed:
+        raise ValueError("the list of certificates is empty; give one for each player to shield")
+    by_player: dict[int, Certificate] = {}
+    for each in listed:
+        owner = _owner(env, each, player)
+        if owner in by_player:
+            raise ValueError(f"two certificates are for player {owner}; solve each player's own graph")
+        by_player[owner] = each
+    return Shielded(
+        env,
+        {owner: _bundle(env, each, owner, actions) for owner, each in sorted(by_player.items())},
+        max_risk={owner: each.max_risk for owner, each in by_player.items()},
+        mode=mode,
+    )
+
+
+def _owner(env: Environment, certificate: Certificate, player: int | None) -> int:
+    """The player that a certificate shields, if it is of a kind that can shield `env`."""
+    if not isinstance(certificate, Certificate):
+        raise TypeError(f"certificate must come from certify.solve, and this is {type(certificate).__name__}")
+    graph, name = certificate.graph, type(env).__name__
+    if graph.binding is None:
+        raise ValueError(
+            f"the certificate's graph is bound to no environment, so it says nothing about {name}; "
+            "pass environment= to Graph.from_edges"
+        )
+    owner = graph.binding.player if player is None else checks.whole("player", player, least=0)
+    if difference := graph.binding.difference(Binding.of(env, owner)):
+        raise ValueError(f"the certificate does not match: it is for {difference}")
+    if graph.num_actions > sum(env.action_space.sizes):  # type: ignore[union-attr]
+        raise ValueError(f"the certificate's graph has action {graph.num_actions - 1}, which {name} lacks")
+    if certificate.mixed:
+        raise ValueError(
+            "a mixed=True certificate needs a randomised shield, and pure actions cannot honour it; "
+            "solve with mixed=False"
+        )
+    if certificate.horizon is not None and certificate.horizon < env.episode_steps:
+        raise ValueError(
+            f"the certificate covers a horizon of {certificate.horizon:,} steps, and an episode of {name} "
+            f"lasts up to {env.episode_steps:,}; solve with horizon={env.episode_steps}, or with none"
+        )
+    if not (validation := validate(graph, certificate)):
+        raise ValueError(f"the certificate is invalid: {validation.reason}")
+    return owner
+
+
+def _bundle(env: Environment, certificate: Certificate, player: int, actions: int) -> Bundle:
+    """The certificate rounded up to float32, made inductive again, and validated."""
+    graph, levels, by_time = certificate.graph, certificate.levels, certificate.upper_by_time
+    kernel = Layout(graph, arbitrary=levels is None, actions=actions).kernel(
+        graph.probability,
+        None if levels is None else levels[certificate.floor :],
+        certificate.radius if np.any(certificate.radius) else None,
+    )
+    start = certificate.upper[None] if by_time is None else by_time[: env.episode_steps + 1]
+    bundle = Bundle.solve(kernel, start=jnp.asarray(fills.round_up(start)))
+    bound, safest = np.asarray(bundle.bound[0], np.float64), np.asarray(bundle.cost[0]).argmin(axis=-1)
+    single = dataclasses.replace(certificate, upper=bound[0], policy=safest[0])
+    if by_time is not None:
+        single = dataclasses.replace(single, upper_by_time=bound, policy=safest, horizon=len(safest))
+    if reason := broken_inequality(graph, single):
+        raise RuntimeError(f"this device's float32 bound failed validation: {reason}")
+    demand = float(bound[0, graph.initial].max())
+    if demand > float(fills.round_down(certificate.max_risk)):
+        verdict = "infeasible" if certificate.status == "infeasible" else "infeasible in float32"
+        loose = "" if bundle.converged.all() else " (the float32 bound ran out of sweeps, so this is loose)"
+        raise ValueError(
+            f"max_risk={certificate.max_risk:g} is {verdict} for player {player}, whose demand is "
+            f"{certificate.demand:.7g}; the smallest feasible budget for a shield is "
+            f"{rounded(demand, up=True)}{loose}"
+        )
+    return bundle

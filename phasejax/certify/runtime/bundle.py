@@ -1,0 +1,127 @@
+"""The runtime's own certificate: float32 bounds and costs for every floor, computed on the device."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from phasejax.certify.runtime import fills
+from phasejax.certify.runtime.kernel import Kernel
+from phasejax.core import checks
+from phasejax.core.pytree import Frozen
+
+MAX_SWEEPS = 20_000
+_BATCH_ENTRIES = 1 << 21
+
+
+class Bundle(Frozen):
+    """All that a shield reads for one player. Floor f retains the levels from f up.
+
+    No bound or cost rises with the floor, so a floor may rise in mid-episode. In every safe state some
+    action costs no more than the bound. Without a horizon, each time axis has length 1.
+    """
+
+    kernel: Kernel
+    bound: Float[Array, "floors times states"]
+    """With a horizon H, V_0 to V_H."""
+    cost: Float[Array, "floors steps states actions"]
+    """Infinite where the graph does not offer the action."""
+    demand: Float[Array, " floors"]
+    """The largest bound at a reset."""
+    converged: Bool[Array, " floors"]
+    """False if the sweeps ran out, and the bounds that still moved were set to 1. That is still sound."""
+
+    @classmethod
+    def solve(
+        cls,
+        kernel: Kernel,
+        *,
+        floors: int = 1,
+        start: Float[Array, "times states"] | None = None,
+        max_sweeps: int = MAX_SWEEPS,
+    ) -> "Bundle":
+        """Repeat V ← max(V, TV rounded up) until nothing moves, which proves TV ≤ V. It can be jitted.
+
+        The top floor begins from `start`, or from 0, and each other from the floor above it. A `start` with
+        H + 1 times asks for a horizon of H steps, which takes one sweep for each.
+        """
+        floors = checks.whole("floors", floors, most=kernel.probability.shape[0])
+        start = jnp.zeros((1, kernel.states), jnp.float32) if start is None else start
+        return _solve(kernel, start, jnp.arange(floors, dtype=jnp.int32), max_sweeps)
+
+
+@jax.jit
+def _solve(kernel: Kernel, start: Array, floors: Int[Array, " floors"], max_sweeps: int) -> Bundle:
+    def lower_floor(above: Array, floor: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+        if len(above) == 1:
+            tables = _for_ever(kernel, floor, above[0], max_sweeps)
+        else:
+            tables = _backward(kernel, floor, above)
+        return tables[0], tables
+
+    start = jnp.where(kernel.unsafe, 1, start)
+    bound, cost, converged = jax.lax.scan(lower_floor, start, floors, reverse=True)[1]
+    return Bundle(
+        kernel=kernel,
+        bound=bound,
+        cost=jax.lax.cummin(cost),
+        demand=jnp.where(kernel.initial, bound[:, 0], 0).max(axis=-1),
+        converged=converged,
+    )
+
+
+def _for_ever(kernel: Kernel, floor: Array, start: Array, max_sweeps: int) -> tuple[Array, Array, Array]:
+    def sweep(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        bound, _, sweeps, _ = carry
+        cost = _costs(kernel, floor, bound)
+        needed = _needed(cost)
+        rises = needed > bound
+        return (
+            jnp.where(rises, jnp.where(sweeps < max_sweeps, needed, 1), bound),
+            cost,
+            sweeps + 1,
+            rises.any(),
+        )
+
+    first = start, jnp.zeros((kernel.states, kernel.actions), jnp.float32), jnp.int32(0), jnp.bool(True)
+    bound, cost, sweeps, _ = jax.lax.while_loop(lambda carry: carry[-1], sweep, first)
+    return bound[None], cost[None], sweeps - 1 <= max_sweeps
+
+
+def _backward(kernel: Kernel, floor: Array, start: Array) -> tuple[Array, Array, Array]:
+    def earlier(carry: tuple[Array, Array, Array], least: Array) -> tuple[Any, tuple[Array, Array]]:
+        later, cost, settled = carry
+        cost = jax.lax.cond(settled, lambda: cost, lambda: _costs(kernel, floor, later))
+        bound = jnp.maximum(least, _needed(cost))
+        return (bound, cost, jnp.all(bound == later)), (bound, cost)
+
+    last = start[-1], jnp.zeros((kernel.states, kernel.actions), jnp.float32), jnp.bool(False)
+    bound, cost = jax.lax.scan(earlier, last, start[:-1], reverse=True)[1]
+    return jnp.concatenate([bound, start[-1:]]), cost, jnp.bool(True)
+
+
+def _needed(cost: Float[Array, "states actions"]) -> Float[Array, " states"]:
+    """(TV)(s). A state that offers no action ends play."""
+    safest = cost.min(axis=-1)
+    return jnp.where(safest > 1, 0, safest)
+
+
+def _costs(kernel: Kernel, floor: Array, bound: Float[Array, " states"]) -> Float[Array, "states actions"]:
+    retained = np.arange(kernel.levels) >= floor
+
+    def cost(state: Array, action: Array) -> Array:
+        rows = kernel.rows(state, action)
+        values = bound.at[rows.successor].get(mode="fill", fill_value=0)
+        worst = jnp.where(retained, fills.level_costs(rows, values, bound[state]), 0).max()
+        return jnp.where((rows.successor < kernel.states).any(), worst, jnp.inf)
+
+    # Batches bound the memory, and are equal so that their code is compiled once.
+    pairs = kernel.states * kernel.actions
+    batches = min(-(-pairs * kernel.levels * kernel.width // _BATCH_ENTRIES), pairs)
+    pair = (
+        jnp.arange(-(-pairs // batches) * batches, dtype=jnp.int32).clip(max=pairs - 1).reshape(batches, -1)
+    )
+    costs = jax.lax.map(lambda batch: jax.vmap(cost)(*jnp.divmod(batch, kernel.actions)), pair)
+    return costs.ravel()[:pairs].reshape(kernel.states, kernel.actions)

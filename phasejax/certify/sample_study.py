@@ -1,0 +1,121 @@
+"""What a statistically valid set of kernels costs, over sample budgets and chances of missing the truth."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+
+from phasejax.certify.ambiguity import BOUNDS, ambiguity_set
+from phasejax.certify.solver import solve, solve_batch
+from phasejax.core import checks
+from phasejax.core.graph import Graph
+
+_COLUMNS = ("radius", "demand", "width", "feasible", "coverage")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class AmbiguityStudy:
+    """Each table has a line for each sample budget, and a column for each δ."""
+
+    samples: Int[np.ndarray, " samples"]
+    deltas: Float[np.ndarray, " deltas"]
+    radius: Float[np.ndarray, "samples deltas"]
+    """The mean over the rows that have several successors."""
+    demand: Float[np.ndarray, "samples deltas"]
+    """The padded demand, averaged over the solved streams."""
+    width: Float[np.ndarray, "samples deltas"]
+    """What padding adds to the demand of the counts' own frequencies, averaged likewise."""
+    feasible: Float[np.ndarray, "samples deltas"]
+    """The share of the solved streams that are certified at `max_risk` − δ."""
+    coverage: Float[np.ndarray, "samples deltas"]
+    """The share of all streams whose set held the true kernel at this budget and at every smaller one."""
+    exact_demand: float
+    max_risk: float
+    streams: int
+    solved: int
+
+    def to_frame(self) -> Any:
+        """A pandas table with a line for each budget and δ."""
+        import pandas as pd
+
+        index = pd.MultiIndex.from_product([self.samples, self.deltas], names=["samples", "delta"])
+        return pd.DataFrame({name: getattr(self, name).ravel() for name in _COLUMNS}, index).reset_index()
+
+    def __str__(self) -> str:
+        return (
+            f"{self.to_frame().to_string(index=False, float_format='{:.4g}'.format)}\n"
+            f"samples: draws from each row. The true kernel's demand is {self.exact_demand:.4g}.\n"
+            f"feasible: share of {self.solved} solved streams certified at {self.max_risk:g} − delta.\n"
+            f"coverage: share of {self.streams} streams whose sets have all held the true kernel."
+        )
+
+
+def ambiguity_study(
+    graph: Graph,
+    *,
+    max_risk: float = 0.1,
+    levels: ArrayLike | None = None,
+    floor: int = 0,
+    samples: Sequence[int] = (100, 10_000, 1_000_000),
+    deltas: Sequence[float] = (0.001, 0.01, 0.05),
+    bound: str = "union",
+    streams: int = 100,
+    solved: int = 3,
+    seed: int = 0,
+) -> AmbiguityStudy:
+    """Draw `samples` successors from every row of `graph`, in each of `streams` growing streams.
+
+    The sets and their certificates see only the counts. `graph` is consulted afterwards, for the coverage.
+    Solving takes longer than counting, so only the first `solved` streams are solved.
+    """
+    max_risk, bound = (
+        checks.number("max_risk", max_risk, least=0, most=1),
+        checks.choice("bound", bound, BOUNDS),
+    )
+    budgets = sorted({checks.whole("each of samples", n, least=0, most=2**50) for n in np.ravel(samples)})
+    chances = sorted({checks.number("each of deltas", d, above=0, most=max_risk) for d in np.ravel(deltas)})
+    if not budgets or not chances:
+        raise ValueError("samples and deltas must each list one value or more")
+    streams = checks.whole("streams", streams, most=100_000)
+    solved = min(checks.whole("solved", solved), streams)
+    rng = np.random.default_rng(checks.whole("seed", seed, least=0))
+    exact = solve(graph, max_risk, levels=levels, floor=floor)
+    uncertain = np.diff(graph.row_start) > 1
+    sums = {name: np.zeros((len(budgets), len(chances))) for name in _COLUMNS}
+    for stream in range(streams):
+        counts, covered = np.zeros(graph.num_edges, np.int64), np.ones(len(chances), bool)
+        for line, more in enumerate(np.diff(budgets, prepend=0).tolist()):
+            counts += _draw(rng, graph, more)
+            sets = [ambiguity_set(graph, counts, delta=delta, bound=bound) for delta in chances]
+            covered &= [each.covers(graph) for each in sets]
+            sums["coverage"][line] += covered
+            if stream < solved:
+                radii: list[ArrayLike] = [0.0, *(each.radius for each in sets)]
+                found = solve_batch(sets[0].centre, max_risk, levels=levels, radii=radii, floors=[floor])
+                nominal, *demands = (c.demand if c.certificate_inductive else 1.0 for (c,) in found)
+                sums["radius"][line] += [each.radius.sum() / max(uncertain.sum(), 1) for each in sets]
+                sums["demand"][line] += demands
+                sums["width"][line] += np.maximum(np.subtract(demands, nominal), 0)
+                sums["feasible"][line] += np.less_equal(demands, [each.budget(max_risk) for each in sets])
+    return AmbiguityStudy(
+        samples=np.array(budgets),
+        deltas=np.array(chances),
+        **{name: total / (streams if name == "coverage" else solved) for name, total in sums.items()},
+        exact_demand=exact.demand,
+        max_risk=max_risk,
+        streams=streams,
+        solved=solved,
+    )
+
+
+def _draw(rng: np.random.Generator, graph: Graph, draws: int) -> Int[np.ndarray, " edges"]:
+    """Edge counts of that many draws from each row. Rows of one width are drawn together."""
+    counts, widths = np.zeros(graph.num_edges, np.int64), np.diff(graph.row_start)
+    for width in np.unique(widths):
+        edges = graph.row_start[:-1][widths == width, None] + np.arange(width)
+        weights = graph.probability[edges]
+        counts[edges] = rng.multinomial(draws, weights / weights.sum(axis=1, keepdims=True))
+    return counts
