@@ -17,7 +17,7 @@ def digest(parts: Iterable[Any]) -> str:
     for part in parts:
         if isinstance(part, np.ndarray):
             sha.update(f"{part.dtype.str}{part.shape}".encode())
-            sha.update(np.ascontiguousarray(part).data)
+            sha.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
         else:
             sha.update(json.dumps(part, sort_keys=True).encode())
         sha.update(b";")

@@ -1,0 +1,46 @@
+"""A graph or a certificate as named arrays and JSON. A certificate takes its graph along."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from phasejax.certify.certificate import Certificate
+from phasejax.core.graph import Binding, Graph
+
+Contents = tuple[dict[str, np.ndarray], dict[str, Any]]
+
+
+def pack(item: Graph | Certificate, prefix: str = "") -> Contents:
+    """Array names start with `prefix`, so that another kind can hold graphs and certificates."""
+    arrays: dict[str, np.ndarray] = {}
+    metadata: dict[str, Any] = {}
+    for field in dataclasses.fields(item):
+        value = getattr(item, field.name)
+        if isinstance(value, Graph):
+            inner, metadata[field.name] = pack(value, f"{prefix}graph/")
+            arrays |= inner
+        elif isinstance(value, np.ndarray):
+            arrays[prefix + field.name] = value
+        else:
+            metadata[field.name] = dataclasses.asdict(value) if isinstance(value, Binding) else value
+    return arrays, metadata
+
+
+def unpack_graph(arrays: dict[str, np.ndarray], metadata: dict[str, Any], prefix: str = "") -> Graph:
+    binding = metadata["binding"] and Binding(**metadata["binding"])
+    return Graph(**_fields(Graph, arrays, metadata | {"binding": binding}, prefix))
+
+
+def unpack_certificate(
+    arrays: dict[str, np.ndarray], metadata: dict[str, Any], prefix: str = ""
+) -> Certificate:
+    graph = unpack_graph(arrays, metadata["graph"], f"{prefix}graph/")
+    return Certificate(**_fields(Certificate, arrays, metadata | {"graph": graph}, prefix))
+
+
+def _fields(
+    kind: Any, arrays: dict[str, np.ndarray], metadata: dict[str, Any], prefix: str
+) -> dict[str, Any]:
+    names = (field.name for field in dataclasses.fields(kind))
+    return {name: metadata[name] if name in metadata else arrays[prefix + name] for name in names}

@@ -1,0 +1,49 @@
+"""`save` and `load`, for every kind of result that can be kept."""
+
+import os
+import pkgutil
+from typing import Any, NamedTuple
+
+from phasejax.core import storage
+
+
+class Kind(NamedTuple):
+    """Each part is named as "module:name", so that loading one kind imports no other."""
+
+    type: str
+    pack: str
+    """item -> (arrays, metadata)"""
+    unpack: str
+    """(arrays, metadata, **options) -> item. Past version 1, it is also given the stored `version`."""
+    version: int = 1
+
+
+KINDS = {
+    "graph": Kind("core.graph:Graph", "certify.storage:pack", "certify.storage:unpack_graph"),
+    "certificate": Kind("certify:Certificate", "certify.storage:pack", "certify.storage:unpack_certificate"),
+}
+
+
+def save(path: str | os.PathLike[str], item: Any) -> None:
+    """Write `item` to the folder `path`, whole or not at all. It replaces only an earlier one of its kind."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"save takes the path first, and then what to save, not a {type(path).__name__} first"
+        )
+    for name, kind in KINDS.items():
+        if isinstance(item, _resolve(kind.type)):
+            return storage.write(path, name, *_resolve(kind.pack)(item), version=kind.version)
+    raise TypeError(f"a {type(item).__name__} cannot be saved; these can: {', '.join(KINDS)}")
+
+
+def load(path: str | os.PathLike[str], **options: Any) -> Any:
+    """What `save` wrote, on any device. Every hash is checked, and no code in the folder is run."""
+    stored = storage.read(path, {name: kind.version for name, kind in KINDS.items()})
+    kind = KINDS[stored.kind]
+    if kind.version > 1:
+        options["version"] = stored.version
+    return _resolve(kind.unpack)(stored.arrays, stored.metadata, **options)
+
+
+def _resolve(name: str) -> Any:
+    return pkgutil.resolve_name(f"phasejax.{name}")
