@@ -14,7 +14,7 @@ from phasejax.agents.architectures import Architecture
 from phasejax.agents.evaluation import evaluate_all
 from phasejax.agents.plans import Plan, steps_of
 from phasejax.agents.policy import Policy
-from phasejax.agents.run import Run, join_metrics, metric_steps, policy_of, streams
+from phasejax.agents.run import Run, fingerprint, join_metrics, metric_steps, policy_of, streams
 from phasejax.agents.scheduler import advance_all
 from phasejax.agents.stage import Learner, Stage, Stream, Training, start
 from phasejax.core import devices
@@ -97,6 +97,7 @@ class Course:
             seeds=self.seeds,
             metric_steps=metric_steps(self.plan),
             curve_steps=tuple(stop.steps for stop in self.stops if stop.evaluates),
+            trained_on=fingerprint(self.plan[0].env),
         )
 
 

@@ -105,15 +105,19 @@ def check_fit(env: Environment, policy: Policy) -> None:
 
 def play(
     env: Environment,
-    policy: Policy,
+    policy: Policy | Callable[[State, TimeStep], Array],
     key: PRNGKeyArray,
     note: Callable[[Record, Move], Record],
     start: Callable[[State, TimeStep], Record],
     *,
     episodes: int,
     stochastic: bool,
+    entry: tuple[State, TimeStep] | None = None,
 ) -> Record:
-    """Fold `note` over the steps of `episodes` episodes of one seed's policy, played side by side."""
+    """Fold `note` over the steps of `episodes` episodes of one seed's policy, played side by side.
+
+    `policy` may be a script for one episode instead. With `entry`, the episodes start there and not at a reset.
+    """
     dwells = dwell_table(env.schedule)
     reset_key, key = jax.random.split(key)
     Carry = tuple[PRNGKeyArray, State, TimeStep, Bool[Array, " episodes"], Any]
@@ -121,13 +125,16 @@ def play(
     def step(carry: Carry) -> Carry:
         key, state, seen, live, record = carry
         keys = jax.random.split(key, episodes + 2)
-        # The episodes keep time together, so one specialist serves them all.
-        action = decide(policy, seen.phase[0], seen, dwells, keys[1] if stochastic else None)
+        if isinstance(policy, Policy):
+            # The episodes keep time together, so one specialist serves them all.
+            action = decide(policy, seen.phase[0], seen, dwells, keys[1] if stochastic else None)
+        else:
+            action = jax.vmap(policy)(state, seen)
         following, result = jax.vmap(env.step)(keys[2:], state, action)
         move = Move(state=state, seen=seen, action=action, following=following, result=result, live=live)
         return keys[0], following, result, live & ~result.terminated & ~result.truncated, note(record, move)
 
-    state, seen = jax.vmap(env.reset)(jax.random.split(reset_key, episodes))
+    state, seen = entry or jax.vmap(env.reset)(jax.random.split(reset_key, episodes))
     first = key, state, seen, jnp.ones(episodes, bool), start(state, seen)
     return jax.lax.while_loop(lambda carry: carry[3].any(), step, first)[-1]
 

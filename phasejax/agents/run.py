@@ -15,6 +15,9 @@ from phasejax.agents.plans import Plan, steps_of
 from phasejax.agents.policy import Policy
 from phasejax.agents.settings import PPO
 from phasejax.agents.stage import Learner, Stage, Stream
+from phasejax.core.binding import digest
+from phasejax.core.devices import to_host
+from phasejax.core.environment import Environment
 from phasejax.core.pytree import Frozen, static
 
 
@@ -35,9 +38,15 @@ class Run(Frozen):
     seeds: tuple[int, ...] | None = static()
     metric_steps: tuple[int, ...] = static()
     curve_steps: tuple[int, ...] = static()
+    trained_on: str | None = static(default=None)
+    """The environment's `fingerprint`, so that runs on different ones are never paired."""
 
     def __repr__(self) -> str:
         return f"Run({self.architecture}, steps={self.steps:,}, seeds={self.seeds})"
+
+
+def fingerprint(env: Environment) -> str:
+    return f"{type(env).__name__} {digest(jax.tree.leaves(to_host(env)))[:12]}"
 
 
 def streams(key: PRNGKeyArray, stage_index: Int[Array, ""] | int) -> UInt32[Array, "2 2"]:
