@@ -55,6 +55,20 @@ def log_prob_and_entropy(
     return entries.log_prob(action).sum(-1), entries.entropy().sum(-1)
 
 
+def divergence(
+    space: Space, first: tuple[Outputs, Array | None], second: tuple[Outputs, Array | None], mask: Mask
+) -> Float[Array, " batch"]:
+    """KL(first ‖ second), each given by its outputs and its log-std."""
+
+    def entries(outputs: Outputs, log_std: Array | None) -> distrax.Distribution:
+        if isinstance(space, Box):
+            assert log_std is not None
+            return distrax.Normal(outputs, jnp.exp(log_std))
+        return distrax.Categorical(_logits(space.sizes, outputs, mask))
+
+    return entries(*first).kl_divergence(entries(*second)).sum(-1)
+
+
 def _logits(sizes: Sequence[int], outputs: Outputs, mask: Mask) -> Float[Array, "batch entries widest"]:
     """One row of logits for each entry of the action, with short rows padded like masked options."""
     if mask is not None:

@@ -28,6 +28,8 @@ class Seat(Frozen):
     """Taken off the reward of an unsafe step."""
     obs_moments: Moments | None
     return_moments: Moments | None
+    seen: TimeStep | None = None
+    """Where a stage asks for it: what `features` were made from, for another network to read."""
 
 
 class Actors(Frozen):
@@ -54,9 +56,12 @@ class Experience(Frozen):
     cut_short: Bool[Array, "time envs"]
     """The episode ended at a time limit, so the value of `final_features` is still to come."""
     final_features: Float[Array, "time envs features"]
+    seen: TimeStep | None = None
 
 
-def start_actors(network: Network, ppo: PPO, env: Environment, key: PRNGKeyArray) -> Actors:
+def start_actors(
+    network: Network, ppo: PPO, env: Environment, key: PRNGKeyArray, *, keeps_seen: bool = False
+) -> Actors:
     def sit(seen: TimeStep) -> Seat:
         features = network.features(seen, dwell_table(env.schedule))
         moments = Moments.start(features.shape[1:]).update(features) if ppo.normalize_obs else None
@@ -71,6 +76,7 @@ def start_actors(network: Network, ppo: PPO, env: Environment, key: PRNGKeyArray
             unsafe_price=jnp.float32(0),
             obs_moments=moments,
             return_moments=Moments.start(()) if ppo.normalize_reward else None,
+            seen=_in_view(seen) if keeps_seen else None,
         )
 
     offsets = jnp.arange(ppo.num_envs, dtype=jnp.float32) / ppo.num_envs * ppo.stagger
@@ -115,6 +121,7 @@ def rollout(
             ended=ended,
             cut_short=result.truncated & ~result.terminated,
             final_features=final_features,
+            seen=seat.seen,
         )
         seat = seat.replace(
             features=features,
@@ -125,6 +132,7 @@ def rollout(
             violated=step.violated & ~ended,
             obs_moments=obs_moments,
             return_moments=return_moments,
+            seen=seat.seen and _in_view(following),
         )
         return seat, step
 

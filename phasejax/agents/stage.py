@@ -83,6 +83,9 @@ class Stage(Frozen):
             return jnp.zeros_like(experience.reward)
         return own_bootstrap(self.network, params, experience)
 
+    def batch(self, params: Params, experience: Experience, seat: Seat) -> Batch:
+        return to_batch(self.network, self.ppo, params, experience, seat, self.bootstrap(params, experience))
+
     def gradient(self, params: Params, minibatch: Batch) -> tuple[Params, Scalars]:
         return jax.grad(loss, has_aux=True)(params, self.network, self.ppo, minibatch)
 
@@ -112,9 +115,7 @@ class Stage(Frozen):
         )
 
         def learn(key: PRNGKeyArray, weights: Weights, experience: Experience, seat: Seat) -> Any:
-            bootstrap = self.bootstrap(weights.params, experience)
-            batch = to_batch(self.network, self.ppo, weights.params, experience, seat, bootstrap)
-            weights, diagnostics = self.descend(key, weights, batch)
+            weights, diagnostics = self.descend(key, weights, self.batch(weights.params, experience, seat))
             return weights, metrics.of_update(
                 experience, diagnostics, counts_violations="unsafe" in results.info
             )

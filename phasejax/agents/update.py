@@ -34,22 +34,35 @@ class Weights(Frozen):
         return cls(params=params, body_adam=_ADAM.init(body), heads_adam=jax.vmap(_ADAM.init)(heads))
 
 
-def loss(params: Params, network: Network, ppo: PPO, batch: Batch) -> tuple[Float[Array, ""], Scalars]:
-    """−min(ρA, clip(ρ)A) + value_coef · (V − target)² − entropy_coef · H, averaged over the minibatch."""
+def normalised(advantage: Float[Array, " samples"]) -> Float[Array, " samples"]:
+    return (advantage - advantage.mean()) / (advantage.std(ddof=1) + 1e-8)
+
+
+def loss(
+    params: Params, network: Network, ppo: PPO, batch: Batch, shares: Float[Array, " samples"] | None = None
+) -> tuple[Float[Array, ""], Scalars]:
+    """−min(ρA, clip(ρ)A) + value_coef · (V − target)² − entropy_coef · H, averaged over the minibatch.
+
+    With `shares`, it is their weighted sum over part of a minibatch whose advantages are already normalised.
+    """
+
+    def mean(values: Array) -> Float[Array, ""]:
+        return values.mean(dtype=jnp.float32) if shares is None else (shares * values).sum()
+
     outputs = network.actor(params, batch.features, batch.phase)
     log_prob, entropy = distributions.log_prob_and_entropy(
         network.space, outputs, params.get("log_std"), batch.mask, batch.action
     )
-    advantage = (batch.advantage - batch.advantage.mean()) / (batch.advantage.std(ddof=1) + 1e-8)
+    advantage = normalised(batch.advantage) if shares is None else batch.advantage
     log_ratio = log_prob - batch.log_prob
     ratio = jnp.exp(log_ratio)
     clipped = jnp.clip(ratio, 1 - ppo.clip_range, 1 + ppo.clip_range)
     terms = {
-        "policy_loss": -jnp.minimum(advantage * ratio, advantage * clipped).mean(),
-        "value_loss": jnp.square(network.critic(params, batch.features) - batch.value_target).mean(),
-        "entropy": entropy.mean(),
-        "approx_kl": (ratio - 1 - log_ratio).mean(),
-        "clip_fraction": (ratio != clipped).mean(dtype=jnp.float32),
+        "policy_loss": -mean(jnp.minimum(advantage * ratio, advantage * clipped)),
+        "value_loss": mean(jnp.square(network.critic(params, batch.features) - batch.value_target)),
+        "entropy": mean(entropy),
+        "approx_kl": mean(ratio - 1 - log_ratio),
+        "clip_fraction": mean(ratio != clipped),
     }
     total = terms["policy_loss"] + ppo.value_coef * terms["value_loss"] - ppo.entropy_coef * terms["entropy"]
     return total, terms
