@@ -58,7 +58,9 @@ def defaults() -> dict[str, Architecture]:
 
 def check_architecture(name: str, architecture: object) -> Architecture:
     if isinstance(architecture, str):
-        return defaults()[checks.choice(name, architecture, defaults())]
+        from phasejax.agents.methods.names import NAMED  # The methods build on this module.
+
+        return NAMED[checks.choice(name, architecture, NAMED)]
     if not isinstance(architecture, Architecture):
-        raise TypeError(f"{name} must be Shared(), Multihead() or Multipolicy(), not {architecture!r}")
+        raise TypeError(f"{name} must be Shared(), Multipolicy() or the like, not {architecture!r}")
     return architecture

@@ -1,0 +1,135 @@
+"""Specialists that train from the states in which the ensemble really hands over to them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
+
+from phasejax.agents.architectures import Multipolicy
+from phasejax.agents.methods import budgets
+from phasejax.agents.methods.entries import Bank, Entering
+from phasejax.agents.methods.warm_start import copies, pretraining
+from phasejax.agents.plans import Plan, stages
+from phasejax.agents.policy import Policy, decide
+from phasejax.agents.run import policy_of
+from phasejax.agents.stage import Learner, Stage
+from phasejax.core import checks
+from phasejax.core.environment import Environment, State, TimeStep
+from phasejax.core.pytree import static, take
+
+VISITS = 16
+"""A bank keeps this many entries into its phase from each environment."""
+MAX_ROUNDS = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class HandoffAware(Multipolicy):
+    """Each round, the specialists play the whole schedule together, then train from the entry states met.
+
+    Args:
+        warm_start: begin as `WarmStart` does.
+        rounds: how often the entry states are collected anew.
+        collect_share: the share of the steps that collecting takes, within 1 to 16 cycles a round.
+        bank_share: the share of training episodes that start from a collected state.
+    """
+
+    warm_start: bool = False
+    rounds: int = 4
+    collect_share: float = 0.05
+    bank_share: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        budgets.check_share(self, "collect_share")
+        vars(self).update(
+            rounds=checks.whole("rounds", self.rounds, most=MAX_ROUNDS),
+            bank_share=checks.number("bank_share", self.bank_share, above=0, most=1),
+        )
+
+
+class Round(Stage):
+    """A specialist's `extras` are its bank."""
+
+    collect_steps: int
+    """Of each environment."""
+    architecture: HandoffAware = static()
+
+    @property
+    def setup_steps(self) -> int:
+        return int(self.collect_steps) * self.ppo.num_envs
+
+    def learners(self, key: PRNGKeyArray, previous: Learner | None) -> Learner:
+        start_key, collect_key = jax.random.split(key)
+        if previous is None:
+            previous = super().learners(start_key, None)
+        elif previous.extras is None:
+            previous = copies(self, start_key, take(previous, 0))
+        ensemble = policy_of(self, previous, jax.random.key_data(key))
+        banks = collect(self.env, ensemble, collect_key, envs=self.ppo.num_envs, steps=self.collect_steps)
+        return previous.replace(extras=banks)
+
+    def view(self, learner: Learner) -> Environment:
+        return Entering(super().view(learner), learner.extras, self.architecture.bank_share)
+
+
+@stages.register
+def _(architecture: HandoffAware, plain: Stage, rollouts: int) -> Plan:
+    if plain.network.reads_budget:
+        raise ValueError(
+            "HandoffAware cannot train under a shield, whose bound holds only from its own resets"
+        )
+    rounds, warm, period = architecture.rounds, architecture.warm_start, plain.env.schedule.period
+    pass_steps = plain.members * plain.ppo.rollout_steps
+    fewest, most = (-(-rounds * cycles * period // pass_steps) for cycles in (1, VISITS))
+    parts = (
+        f"rounds={rounds}, each with a whole cycle to collect entry states and an update of each specialist"
+    )
+    passes = budgets.passes(plain, rollouts, least=warm + fewest + rounds, parts=parts)
+    blind = budgets.portion(passes, 1 / plain.members, leaving=fewest + rounds) if warm else 0
+    collecting = min(
+        most, budgets.portion(passes, architecture.collect_share, least=fewest, leaving=blind + rounds)
+    )
+    updates, steps = _even(passes - blind - collecting, rounds), _even(collecting * pass_steps, rounds)
+    later = tuple(
+        Round(**vars(plain) | {"updates": count}, collect_steps=length, architecture=architecture)
+        for count, length in zip(updates, steps, strict=True)
+    )
+    return (pretraining(plain, blind), *later) if warm else later
+
+
+def collect(env: Environment, ensemble: Policy, key: PRNGKeyArray, *, envs: int, steps: int) -> Bank:
+    """A bank for each phase: the states in which blocks began, while `ensemble` played `steps` in `envs`.
+
+    The environments keep time together, so one specialist serves them all; one that terminates waits.
+    """
+    Carry = tuple[State, TimeStep, Bool[Array, " envs"], Bank, Int[Array, " phases"]]
+
+    def begin(key: PRNGKeyArray) -> tuple[State, TimeStep, Bool[Array, " envs"]]:
+        return *jax.vmap(env.reset)(jax.random.split(key, envs)), jnp.ones(envs, bool)
+
+    def store(state: State, seen: TimeStep, live: Array, banks: Bank, visits: Array) -> Carry:
+        phase, entered = seen.phase[0], seen.clock[0] == 0
+        slot = jnp.where(entered, visits[phase] % VISITS, VISITS)
+        new = Bank(physical=state.physical, filled=live)
+        banks = jax.tree.map(lambda kept, leaf: kept.at[phase, slot].set(leaf, mode="drop"), banks, new)
+        return state, seen, live, banks, visits.at[phase].add(entered)
+
+    def step(time: Int[Array, ""], carry: Carry) -> Carry:
+        state, seen, live, *kept = carry
+        keys = jax.random.split(jax.random.fold_in(step_key, time), envs + 2)
+        action = decide(ensemble, seen.phase[0], seen, ensemble.dwells, keys[0])
+        state, seen = jax.vmap(env.step)(keys[2:], state, action)
+        live &= ~seen.terminated & ~seen.truncated
+        going: Any = state, seen, live
+        return store(*jax.lax.cond(live.any(), lambda: going, lambda: begin(keys[1])), *kept)
+
+    first_key, step_key = jax.random.split(key)
+    empty = Bank.empty(env, env.phases, VISITS, envs), jnp.zeros(env.phases, jnp.int32)
+    banks = jax.lax.fori_loop(0, steps, step, store(*begin(first_key), *empty))[3]
+    return jax.tree.map(lambda leaf: leaf.reshape(env.phases, VISITS * envs, *leaf.shape[3:]), banks)
+
+
+def _even(total: int, parts: int) -> list[int]:
+    return [(total + part) // parts for part in range(parts)]
