@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 from phasejax.agents.settings import layer_widths
 from phasejax.core import checks
@@ -15,11 +16,14 @@ class Architecture:
         clock: observe the sine and cosine of the share of the block that has passed.
         occurrence: observe which of a repeated phase's blocks this is, one-hot.
         hidden: layer widths for this architecture alone, in place of `PPO.hidden`.
+        body: your own network in place of the tanh layers, such as a Flax module: anything hashable with
+            `init(key, x)` and `apply({"params": ...}, x)`. The actor and the critic each get a copy.
     """
 
     clock: bool = False
     occurrence: bool = False
     hidden: Sequence[int] | None = None
+    body: Any = None
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -27,6 +31,15 @@ class Architecture:
                 checks.flag(option.name, getattr(self, option.name))
         if self.hidden is not None:
             vars(self).update(hidden=layer_widths(self.hidden))
+        if self.body is not None:
+            if isinstance(self.body, type) or not all(hasattr(self.body, name) for name in ("init", "apply")):
+                raise TypeError(f"body must be an instance with init and apply, not {self.body!r}")
+            if self.hidden is not None:
+                raise ValueError("hidden describes the layers that body replaces; give one of them")
+            try:
+                hash(self.body)
+            except TypeError as error:
+                raise TypeError(f"body must be hashable ({error}); use tuples for its lists") from None
 
 
 @dataclass(frozen=True, kw_only=True)

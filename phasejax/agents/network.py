@@ -1,47 +1,22 @@
 """The actor and the critic, and the features that they read."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from phasejax.agents import distributions
 from phasejax.agents.architectures import Architecture, Multihead, Multipolicy, Shared
+from phasejax.agents.layers import TanhLayers, orthogonal
 from phasejax.core.environment import Environment, TimeStep
+from phasejax.core.pytree import take
 from phasejax.core.schedule import Schedule
 from phasejax.core.spaces import Box, Space
 
 Params = dict[str, Any]
 Dwells = Int[Array, "phases occurrences"]
-
-
-class TanhLayers(nn.Module):
-    widths: tuple[int, ...]
-
-    @nn.compact
-    def __call__(self, inputs: Float[Array, "batch features"]) -> Float[Array, "batch width"]:
-        for index, width in enumerate(self.widths):
-            layer = nn.Dense(
-                width, kernel_init=nn.initializers.orthogonal(math.sqrt(2)), name=f"layer{index}"
-            )
-            inputs = tanh(layer(inputs))
-        return inputs
-
-
-@jax.custom_jvp
-def tanh(inputs: Array) -> Array:
-    return jnp.tanh(inputs)
-
-
-@tanh.defjvp
-def _tanh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # JAX's own rule keeps a second array for the backward pass.
-    outputs = tanh(primals[0])
-    return outputs, tangents[0] * (1 - outputs * outputs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,17 +86,30 @@ class Network:
             parts.append(jax.nn.one_hot(seen.occurrence, self.occurrences, dtype=jnp.float32))
         return jnp.concatenate(parts, -1)
 
+    @property
+    def body(self) -> Any:
+        return TanhLayers(self.hidden) if self.architecture.body is None else self.architecture.body
+
     def init(self, key: PRNGKeyArray, features: Float[Array, "batch features"]) -> Params:
-        actor_key, critic_key, value_key, head_key = jax.random.split(key, 4)
-        width, outputs = (features.shape[-1], *self.hidden)[-1], distributions.output_size(self.space)
+        body_keys, (value_key, head_key) = jax.random.split(key, (2, 2))
+        bodies = jax.vmap(lambda key: dict(self.body.init(key, features)))(body_keys)
+        if others := bodies.keys() - {"params"}:
+            raise ValueError(f"body keeps state in {min(others)!r}; it may have parameters only")
+        actor, critic = (take(bodies.get("params", {}), index) for index in (0, 1))
+        hidden = jax.eval_shape(self.body.apply, {"params": actor}, features)
+        if getattr(hidden, "ndim", 0) != 2 or hidden.shape[0] != len(features):
+            raise ValueError(f"body must map [batch, features] to one [batch, width] array, not to {hidden}")
+        outputs = distributions.output_size(self.space)
 
         def linear(key: PRNGKeyArray, size: int, gain: float) -> Params:
-            kernel = nn.initializers.orthogonal(gain)(key, (width, size), jnp.float32)
-            return {"kernel": kernel, "bias": jnp.zeros(size, jnp.float32)}
+            return {
+                "kernel": orthogonal(gain)(key, (hidden.shape[1], size)),
+                "bias": jnp.zeros(size, jnp.float32),
+            }
 
         params = {
-            "actor": TanhLayers(self.hidden).init(actor_key, features).get("params", {}),
-            "critic": TanhLayers(self.hidden).init(critic_key, features).get("params", {}),
+            "actor": actor,
+            "critic": critic,
             "value": linear(value_key, 1, 1.0),
             "heads": jax.vmap(lambda key: linear(key, outputs, 0.01))(jax.random.split(head_key, self.heads)),
         }
@@ -131,7 +119,7 @@ class Network:
         self, params: Params, features: Float[Array, "batch features"], phase: Int[Array, " batch"]
     ) -> distributions.Outputs:
         """Means or logits, from the head of each sample's phase."""
-        body = TanhLayers(self.hidden).apply({"params": params["actor"]}, features)
+        body = self.body.apply({"params": params["actor"]}, features)
         kernel, bias = params["heads"]["kernel"], params["heads"]["bias"]
         if self.heads == 1:
             return body @ kernel[0] + bias[0]
@@ -139,7 +127,7 @@ class Network:
         return jnp.where(phase[:, None, None] == jnp.arange(self.heads)[:, None], every_head, 0).sum(1)
 
     def critic(self, params: Params, features: Float[Array, "batch features"]) -> Float[Array, " batch"]:
-        body = TanhLayers(self.hidden).apply({"params": params["critic"]}, features)
+        body = self.body.apply({"params": params["critic"]}, features)
         return (body @ params["value"]["kernel"] + params["value"]["bias"])[:, 0]
 
 

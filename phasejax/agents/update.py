@@ -1,7 +1,7 @@
 """The one PPO update, step for step Stable-Baselines3's."""
 
+import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from phasejax.core.pytree import Frozen, select, take
 
 KL_STOP_FACTOR = 1.5
 DIAGNOSTICS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
-_ADAM = optax.scale_by_adam(eps=1e-5)
+BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-5
 
 Scalars = dict[str, Float[Array, ""]]
 
@@ -25,13 +25,15 @@ class Weights(Frozen):
     """Parameters and Adam's state. A head counts its own steps, as it rests when its phase is absent."""
 
     params: Params
-    body_adam: Any
-    heads_adam: Any
+    mean: Params
+    square: Params
+    steps: Int[Array, ""]
+    head_steps: Int[Array, " heads"]
 
     @classmethod
     def start(cls, params: Params) -> "Weights":
-        body, heads = _split(params)
-        return cls(params=params, body_adam=_ADAM.init(body), heads_adam=jax.vmap(_ADAM.init)(heads))
+        zeros, head_steps = optax.tree.zeros_like(params), jnp.zeros(len(params["heads"]["bias"]), jnp.int32)
+        return cls(params=params, mean=zeros, square=zeros, steps=jnp.int32(0), head_steps=head_steps)
 
 
 def normalised(advantage: Float[Array, " samples"]) -> Float[Array, " samples"]:
@@ -86,7 +88,7 @@ def update(
         gradient, terms = gradient_of(weights.params, minibatch)
         stop = terms["approx_kl"] > kl_limit
         present = (minibatch.phase[:, None] == jnp.arange(heads)).any(0) | (heads == 1)
-        weights = select(stop, weights, _descend(ppo, weights, gradient, present))
+        weights = _adam(ppo, weights, gradient, ~stop, present & ~stop)
         return weights, tried + 1, stop, jax.tree.map(jnp.add, sums, terms)
 
     def goes_on(carry: Carry) -> Bool[Array, ""]:
@@ -99,17 +101,37 @@ def update(
     return weights, means | {"update_share": (tried - stopped).astype(jnp.float32) / len(minibatches)}
 
 
-def _descend(ppo: PPO, weights: Weights, gradient: Params, present: Bool[Array, " heads"]) -> Weights:
+def _adam(
+    ppo: PPO, weights: Weights, gradient: Params, moves: Bool[Array, ""], heads_move: Bool[Array, " heads"]
+) -> Weights:
+    """A clipped Adam step for the parts that move.
+
+    The step reads the new moments alone, so XLA updates every array in place; `optax.adam` costs two copies.
+    """
     shrink = jnp.minimum(1, ppo.max_grad_norm / (optax.tree.norm(gradient) + 1e-6))
-    body, heads = _split(optax.tree.scale(shrink, gradient))
-    body, body_adam = _ADAM.update(body, weights.body_adam)
-    heads, heads_adam = jax.vmap(_ADAM.update)(heads, weights.heads_adam)
-    heads, heads_adam = select(
-        present, (heads, heads_adam), (optax.tree.zeros_like(heads), weights.heads_adam)
-    )
-    params = optax.tree.add_scale(weights.params, -ppo.learning_rate, body | {"heads": heads})
-    return Weights(params=params, body_adam=body_adam, heads_adam=heads_adam)
+    gradient = optax.tree.scale(shrink, gradient)
+    steps = jnp.where(moves, optax.safe_increment(weights.steps), weights.steps)
+    head_steps = jnp.where(heads_move, optax.safe_increment(weights.head_steps), weights.head_steps)
 
+    def part(name: str, moving: Array, count: Array) -> tuple[Params, Params, Params]:
+        old = weights.mean[name], weights.square[name]
+        new = (
+            optax.tree.update_moment(gradient[name], old[0], BETA1, 1),
+            optax.tree.update_moment(gradient[name], old[1], BETA2, 2),
+        )
+        mean, square = select(moving, new, old)
+        age = jnp.maximum(count, 1).astype(jnp.float32)
+        rate = jnp.where(moving, ppo.learning_rate / -jnp.expm1(age * math.log(BETA1)), 0)
+        unbias = jax.lax.rsqrt(-jnp.expm1(age * math.log(BETA2)))
 
-def _split(params: Params) -> tuple[Params, Params]:
-    return {name: part for name, part in params.items() if name != "heads"}, params["heads"]
+        def step(value: Array, mean: Array, square: Array) -> Array:
+            shape = (*count.shape, *(1,) * (value.ndim - count.ndim))
+            return value - rate.reshape(shape) * mean / (jnp.sqrt(square) * unbias.reshape(shape) + EPSILON)
+
+        return jax.tree.map(step, weights.params[name], mean, square), mean, square
+
+    parts = [
+        part(name, *((heads_move, head_steps) if name == "heads" else (moves, steps))) for name in gradient
+    ]
+    params, mean, square = (dict(zip(gradient, column, strict=True)) for column in zip(*parts, strict=True))
+    return Weights(params=params, mean=mean, square=square, steps=steps, head_steps=head_steps)

@@ -1,0 +1,55 @@
+"""The default body: tanh layers, with derivatives written for speed."""
+
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from phasejax.core.devices import on_cpu
+
+
+class TanhLayers(nn.Module):
+    widths: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self, inputs: Float[Array, "batch features"]) -> Float[Array, "batch width"]:
+        product = (lambda inputs, kernel, *_, **__: _cpu_product(inputs, kernel)) if on_cpu() else None
+        for index, width in enumerate(self.widths):
+            layer = nn.Dense(
+                width, kernel_init=orthogonal(math.sqrt(2)), dot_general=product, name=f"layer{index}"
+            )
+            inputs = tanh(layer(inputs))
+        return inputs
+
+
+def orthogonal(gain: float) -> Any:
+    return nn.initializers.orthogonal(gain, dtype=jnp.float32)
+
+
+@jax.custom_jvp
+def tanh(inputs: Array) -> Array:
+    return jnp.tanh(inputs)
+
+
+@tanh.defjvp
+def _tanh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # JAX's own rule keeps a second array for the backward pass.
+    outputs = tanh(primals[0])
+    return outputs, tangents[0] * (1 - outputs * outputs)
+
+
+@jax.custom_vjp
+def _cpu_product(inputs: Float[Array, "batch n"], kernel: Float[Array, "n m"]) -> Float[Array, "batch m"]:
+    return inputs @ kernel
+
+
+def _product_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    # XLA's fast CPU kernel takes no transposed left side, so the transpose must stay a step of its own.
+    inputs, kernel = saved
+    return cotangent @ kernel.T, jax.lax.optimization_barrier(inputs.T) @ cotangent
+
+
+_cpu_product.defvjp(lambda inputs, kernel: (inputs @ kernel, (inputs, kernel)), _product_backward)
