@@ -1,12 +1,13 @@
 """The default body: tanh layers, with derivatives written for speed."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from phasejax.core.devices import on_cpu
 
@@ -25,8 +26,25 @@ class TanhLayers(nn.Module):
         return inputs
 
 
-def orthogonal(gain: float) -> Any:
-    return nn.initializers.orthogonal(gain, dtype=jnp.float32)
+def orthogonal(gain: float) -> Callable[..., Float[Array, "inputs outputs"]]:
+    """An initialiser for a uniformly random orthogonal kernel.
+
+    By Gram-Schmidt, because two batched calls of JAX's QR at once can deadlock on a CPU with few cores.
+    """
+
+    def initialise(key: PRNGKeyArray, shape: Sequence[int], dtype: Any = None) -> Array:
+        draws = jax.random.normal(key, (min(shape), max(shape)), jnp.float32)
+
+        def add_row(index: Array, basis: Array) -> Array:
+            row = draws[index]
+            for _ in range(2):  # The second pass removes what rounding left of the first.
+                row = row - jnp.dot(jnp.dot(basis, row, precision="highest"), basis, precision="highest")
+            return basis.at[index].set(row / jnp.linalg.norm(row))
+
+        basis = gain * jax.lax.fori_loop(0, len(draws), add_row, jnp.zeros_like(draws))
+        return basis if basis.shape == tuple(shape) else basis.T
+
+    return initialise
 
 
 @jax.custom_jvp

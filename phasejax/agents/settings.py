@@ -122,7 +122,7 @@ def complete(ppo: PPO | None, env: Environment, *, hidden: Sequence[int] | None 
 def layer_widths(hidden: Sequence[int]) -> tuple[int, ...]:
     if not hasattr(hidden, "__len__"):
         raise TypeError(f"hidden must list the layers' widths, such as (64, 64), not {hidden!r}")
-    return tuple(checks.whole("each width in hidden", width, most=2**14) for width in hidden)
+    return tuple(checks.whole("each width in hidden", width, most=4096) for width in hidden)
 
 
 def _checked(name: str, value: Any) -> Any:
