@@ -160,7 +160,7 @@ def _sheet(path: Path, column: str | None, separator: str) -> Sheet:
     rows = list(_rows(path, separator))
     early = [at for at, (_, row) in enumerate(rows[:HEADER_ROWS]) if not re.match(r"\s*#.", row[0])]
     if not early:
-        raise ValueError(f"{path} is empty, or starts with {HEADER_ROWS} comments")
+        raise ValueError(f"{path} starts with nothing but comments" if rows else f"{path} is empty")
     header = next((at for at in early if any(_is_named(cell, column) for cell in rows[at][1])), None)
     if header is None:
         _refuse_other_separator(path, [rows[at] for at in early], column, separator)
@@ -198,7 +198,8 @@ def _check_rows(sheet: Sheet) -> None:
         if len(row) < width or "".join(row[width:]).strip():
             mend = "; add a header, or for decimal commas set the `separator` option to ';'" * (width == 1)
             raise ValueError(
-                f"{sheet.path}, row {number}: {len(row)} cells where {width} belong, in {str(row)[:80]}{mend}"
+                f"{sheet.path}, row {number}: the number of cells is {len(row)}, not {width}, "
+                f"in {str(row)[:80]}{mend}"
             )
     for number, row in sheet.rows[-5:]:
         for cell, first in zip(row, sheet.rows[0][1], strict=False):

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 BATCHES_A_WINDOW = 50
 """A longer window moves in strides: nearer positions would say almost the same."""
-VALUES_AT_ONCE = 2**14
+VALUES_AT_ONCE = 2**13
 SMALLEST_ALPHA = 1e-3
 
 
@@ -149,11 +149,17 @@ def _contrasts(
         sums[..., 1:] -= running[..., :-width]
         return sums
 
-    sums = window_sums(values)
-    # The floor keeps two constant windows finite, and their rounding from passing for a contrast.
-    spread = np.maximum(window_sums(values * values) - sums * sums / width, 1e-14 * values.shape[-1])
-    noise = (spread[..., width:] + spread[..., :-width]) * (width / (width - 1))
-    return (sums[..., width:] - sums[..., :-width]) / np.sqrt(noise)
+    def within(block: np.ndarray) -> np.ndarray:
+        sums = window_sums(block)
+        # The floor keeps two constant windows finite, and their rounding from passing for a contrast.
+        spread = np.maximum(window_sums(block * block) - sums * sums / width, 1e-14 * VALUES_AT_ONCE)
+        noise = (spread[..., width:] + spread[..., :-width]) * (width / (width - 1))
+        return (sums[..., width:] - sums[..., :-width]) / np.sqrt(noise)
+
+    # Blocks that fit in the cache keep the time linear, and the running sums precise.
+    starts = range(0, values.shape[-1] - 2 * width + 1, VALUES_AT_ONCE)
+    blocks = (values[..., start : start + VALUES_AT_ONCE + 2 * width - 1] for start in starts)
+    return np.concatenate([within(block) for block in blocks], axis=-1)
 
 
 def _null_peaks(

@@ -76,7 +76,7 @@ def shift_experiment(
     if learner is None:
         learner = np.full(len(biased), 1 / len(biased)) if name in UNIFORM_LEARNER else biased
     table = policy_table("learner", learner, game)
-    seed = checks.whole("seed", seed, least=0)
+    seed = checks.whole("seed", seed, least=0, most=2**32 - 1)
     first, second = np.asarray(env.opponents, float)
     distance = float(np.abs(second - first).sum(axis=-1).max() / 2)
 

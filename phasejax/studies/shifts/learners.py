@@ -15,7 +15,6 @@ from phasejax.analysis.shifts.means import measure
 from phasejax.core import checks
 from phasejax.envs.games import MatrixGame, numbering
 from phasejax.envs.scripted import ScriptedOpponent, draw
-from phasejax.studies.shifts.playing import seeded_key
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -80,7 +79,7 @@ def noise_floor(
     checks.whole("episodes, in the noise experiment,", episodes, most=MOST_STEPS // game.horizon)
     shape = (numbering.of(game).states, game.actions)
     start = np.stack([np.broadcast_to(table, shape) for table in (learner, np.asarray(env.opponents)[0])])
-    keys = jax.random.split(seeded_key(seed), (len(LEARNS), RUNS))
+    keys = jax.random.split(jax.random.key(seed), (len(LEARNS), RUNS))
     rates = LEARNING_RATE * np.array(list(LEARNS.values()), np.float32)
     played = (
         learn(game, start, rates[at], keys[at], game.horizon, 2 * episodes) for at in range(len(LEARNS))

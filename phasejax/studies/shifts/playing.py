@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, UInt32
 from numpy.typing import ArrayLike
 
 from phasejax.analysis.shifts.transitions import Transitions
@@ -55,62 +55,51 @@ def play(
     phase = checks.whole("phase", phase, least=0, most=env.phases - 1)
     most = (MOST_RECORDED_STEPS if checks.flag("record", record) else MOST_STEPS) // horizon
     episodes = checks.whole(f"episodes, of {horizon:,} steps each,", episodes, most=min(most, MOST_EPISODES))
-    stream = [checks.whole("seed", seed, least=0), 0 if checks.flag("paired", paired) else phase + 1]
+    stream = checks.whole("seed", seed, least=0), 0 if checks.flag("paired", paired) else phase + 1
+    generator, script = np.random.default_rng(stream), np.asarray(env.opponents)[phase]
     chunks = -(-episodes // max(1, STEPS_AT_ONCE // horizon))
-    shape = (chunks, horizon, -(-episodes // chunks))
-    played = _games(
-        env.game, table, np.asarray(env.opponents)[phase], seeded_key(*stream), env.player, shape, record
-    )
-    returns = np.asarray(played[0], np.float64).ravel()[:episodes]
-    if not record:
-        return Play(returns, None)
-    live, *columns = (
-        np.swapaxes(np.asarray(part), 1, 2).reshape(-1, horizon)[:episodes] for part in played[1]
-    )
-    return Play(returns, Transitions(*(column[live] for column in columns)))
+    shape = (horizon, -(-episodes // chunks), env.game.players)
+    played = []
+    for _ in range(chunks):
+        # Drawing is most of the work, and on a CPU NumPy draws four times as fast as JAX.
+        noise = generator.random(shape, np.float32), generator.integers(2**32, size=2, dtype=np.uint32)
+        played.append(
+            [np.asarray(part).T for part in _games(env.game, table, script, *noise, env.player, record)]
+        )
+    returns, *steps = (np.concatenate(parts)[:episodes] for parts in zip(*played, strict=True))
+    transitions = Transitions(*(column[steps[0]] for column in steps[1:])) if record else None
+    return Play(returns.astype(np.float64), transitions)
 
 
-def seeded_key(*seeds: int) -> PRNGKeyArray:
-    """Unlike `jax.random.key`, this keeps every bit of a seed past 2³²."""
-    words = jnp.asarray(np.random.SeedSequence(seeds).generate_state(2))
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
-
-
-@functools.partial(jax.jit, static_argnames=("player", "shape", "record"))
+@functools.partial(jax.jit, static_argnames=("player", "record"))
 def _games(
     game: Game,
     learner: Float[Array, "rows actions"],
     script: Float[Array, "other_rows actions"],
-    key: PRNGKeyArray,
+    uniform: Float[Array, "horizon games players"],
+    entropy: UInt32[Array, " 2"],
     player: int,
-    shape: tuple[int, int, int],
     record: bool,
-) -> Any:
-    """Chunks of games side by side, so that memory is flat in their number."""
-    chunks, horizon, width = shape
+) -> tuple[Array, ...]:
+    """The returns. `record` adds whether each step counts, and its state, action, reward and successor."""
+    horizon, games, players = uniform.shape
     zero = jnp.int32(0)
 
     def step(carry: Any, noise: Any) -> Any:
         (position, live, total), (key, uniform) = carry, noise
         own = draw(learner[row_of(learner, game, position)], uniform[player])
         others = draw(script[row_of(script, game, position)], uniform)
-        outcome = game.transition(
-            key, position, jnp.where(np.arange(game.players) == player, own, others), zero
-        )
+        outcome = game.transition(key, position, jnp.where(np.arange(players) == player, own, others), zero)
         reward = jnp.where(live, jnp.asarray(outcome.reward, jnp.float32)[player], 0)
-        kept = None
+        kept: tuple[Array, ...] = ()
         if record:
             number = functools.partial(numbering.of(game).number, game)
             kept = live, number(position), own, reward, number(outcome.physical)
         return (outcome.physical, live & ~jnp.asarray(outcome.terminated), total + reward), kept
 
-    def chunk(key: PRNGKeyArray) -> Any:
-        start_key, game_key, action_key = jax.random.split(key, 3)
-        positions = jax.vmap(game.initial, (0, None))(jax.random.split(start_key, width), zero)
-        uniform = jax.random.uniform(action_key, (horizon, width, game.players), jnp.float32)
-        start = positions, jnp.ones(width, bool), jnp.zeros(width, jnp.float32)
-        noise = jax.random.split(game_key, (horizon, width)), uniform
-        (_, _, returns), kept = jax.lax.scan(jax.vmap(step), start, noise)
-        return returns, kept
-
-    return jax.lax.map(chunk, jax.random.split(key, chunks))
+    start_key, game_key = jax.random.split(jax.random.wrap_key_data(entropy, impl="threefry2x32"))
+    positions = jax.vmap(game.initial, (0, None))(jax.random.split(start_key, games), zero)
+    start = positions, jnp.ones(games, bool), jnp.zeros(games, jnp.float32)
+    noise = jax.random.split(game_key, (horizon, games)), uniform
+    (_, _, returns), kept = jax.lax.scan(jax.vmap(step), start, noise)
+    return returns, *kept

@@ -10,10 +10,11 @@ def noise(count):
 
 
 def test_statistic_is_welchs_at_every_position():
-    returns = 1e6 + noise(60)
+    returns = 1e6 + noise(20_000)
     result = scan(returns, window=10)
-    peer = [stats.ttest_ind(returns[at : at + 10], returns[at - 10 : at]).statistic for at in range(10, 51)]
-    assert result.positions.tolist() == list(range(10, 51))
+    windows = np.lib.stride_tricks.sliding_window_view(returns, 10)
+    peer = stats.ttest_ind(windows[10:], windows[:-10], axis=1, equal_var=False).statistic
+    assert result.positions.tolist() == list(range(10, 19_991))
     assert result.statistic == pytest.approx(peer, abs=1e-6)
 
 
