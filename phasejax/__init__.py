@@ -11,6 +11,7 @@ _SUBPACKAGES = ("analysis", "certify", "envs")
 _EXPORTS = {
     "agents.architectures": ("Multihead", "Multipolicy", "Shared"),
     "agents.evaluation": ("Evaluation", "evaluate"),
+    "agents.methods.coordinated": ("Coordinated",),
     "agents.methods.handoff": ("HandoffAware",),
     "agents.methods.surgery": ("CAGrad", "PCGrad"),
     "agents.methods.teaching": ("Distilled", "TeacherKL"),

@@ -6,6 +6,8 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from phasejax.cli.worlds import World
 
 if TYPE_CHECKING:
@@ -26,7 +28,7 @@ class Command(World):
     seeds: int = 5
     """How many seeds. A verdict needs at least 2."""
     architectures: tuple[str, ...] = ("shared", "multihead", "multipolicy")
-    """Which to train."""
+    """Which to train. docs/methods.md names more, such as warmstart, handoffaware and pcgrad."""
     hidden: tuple[int, ...] | None = None
     """Layer widths; by default the paper's 256 256."""
     learning_rate: float | None = None
@@ -37,6 +39,10 @@ class Command(World):
     """Episodes in each evaluation."""
     stochastic: bool = False
     """Evaluate sampled actions, and not the most likely ones."""
+    no_explain: bool = False
+    """Skip the explanation of the verdict, and the yardstick."""
+    pilot: float | None = None
+    """Train Shared and Multipolicy on only this share of --steps, such as 0.1, and advise for the whole."""
     checkpoint: Path | None = None
     """A folder that is written about every 30 s. The same command goes on from it."""
     plot: Path | None = None
@@ -51,50 +57,53 @@ class Command(World):
             raise ValueError(f"--plot {self.plot} must end in one of {', '.join(_PICTURES)}")
         if self.plot and not self.plot.parent.is_dir():
             raise ValueError(f"--plot {self.plot}: there is no folder {self.plot.parent}")
+        if self.pilot is not None and (self.no_explain or self.architectures != Command.architectures):
+            raise ValueError("--pilot makes its own study; leave out --architectures and --no-explain")
         from phasejax.agents.settings import PPO
         from phasejax.studies.comparison import compare
+        from phasejax.studies.piloting import pilot
 
         changes: dict[str, Any] = {
             "hidden": self.hidden,
             "learning_rate": self.learning_rate,
             "stagger": self.stagger,
         }
-        study = compare(
-            self.build(),
-            steps=self.steps,  # type: ignore[arg-type]
-            seeds=self.seeds,
-            architectures=self.architectures,
-            ppo=PPO(**{name: value for name, value in changes.items() if value is not None}),
-            episodes=self.episodes,
-            stochastic=self.stochastic,
-            checkpoint=self.checkpoint,
-            progress=not self.quiet,
-        )
-        print(json.dumps(_fields(study), indent=2) if self.json else study)
+        options: dict[str, Any] = {
+            "steps": self.steps,
+            "seeds": self.seeds,
+            "ppo": PPO(**{name: value for name, value in changes.items() if value is not None}),
+            "episodes": self.episodes,
+            "stochastic": self.stochastic,
+            "checkpoint": self.checkpoint,
+            "progress": not self.quiet,
+        }
+        if self.pilot is None:
+            study = compare(
+                self.build(), architectures=self.architectures, explain=not self.no_explain, **options
+            )
+            text, fields = str(study), _fields(study)
+        else:
+            advice = pilot(self.build(), share=self.pilot, **options)
+            study, text, fields = advice.study, str(advice), vars(advice) | {"study": _fields(advice.study)}
+        print(json.dumps(_plain(fields), indent=2) if self.json else text)
         if self.plot:
             study.plot(self.plot)
         return 0
 
 
 def _fields(study: "Study") -> dict[str, Any]:
-    names = (
-        "environment",
-        "verdict",
-        "best",
-        "seeds_needed",
-        "seeds",
-        "steps",
-        "alpha",
-        "baseline",
-        "diverged",
-    )
-    return {name: getattr(study, name) for name in names} | {
-        "scores": {name: list(map(_finite, scores)) for name, scores in study.scores.items()},
-        "differences": {
-            name: vars(gap) | {"mean": _finite(gap.mean)} for name, gap in study.differences.items()
-        },
-    }
+    names = "environment verdict best seeds_needed seeds steps alpha baseline diverged scores differences"
+    return {name: getattr(study, name) for name in [*names.split(), "explanation", "yardstick"]}
 
 
-def _finite(value: float) -> float | None:
-    return float(value) if math.isfinite(value) else None
+def _plain(value: Any) -> Any:
+    """What JSON can hold: NaN and infinity become null."""
+    if dataclasses.is_dataclass(value):
+        return _plain(vars(value))
+    if isinstance(value, np.ndarray | np.generic):
+        return _plain(value.tolist())
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,5 +1,6 @@
 """Share or specialise: train the architectures side by side."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -14,9 +15,12 @@ from phasejax.agents.plans import plan
 from phasejax.agents.session import MetricsHook, train_all
 from phasejax.agents.settings import PPO
 from phasejax.agents.training import Seeds, new_course
+from phasejax.analysis.regimes.explanation import diagnose
+from phasejax.analysis.regimes.probes import Probe
+from phasejax.analysis.regimes.yardsticks import has_yardstick, yardstick
 from phasejax.core import checks
 from phasejax.core.environment import Environment, check_environment
-from phasejax.studies.study import Study
+from phasejax.studies.study import Study, contenders
 
 MOST_EVALUATIONS = 10
 
@@ -34,6 +38,7 @@ def compare(
     episodes: int | None = None,
     stochastic: bool = False,
     alpha: float = 0.05,
+    explain: bool = True,
     checkpoint: str | os.PathLike[str] | None = None,
     on_metrics: MetricsHook | None = None,
     progress: bool = True,
@@ -42,10 +47,11 @@ def compare(
 
     Args:
         steps: the interactions of one seed, rounded up until every architecture can use exactly as many.
-        architectures: others to compare, as {name: architecture}, or a list of the usual three's names.
+        architectures: others to compare, as {name: architecture}, or a list of lower-case names.
         evaluations: points on the learning curves. By default up to ten, and fewer if they would be costly.
         episodes, stochastic: as in `evaluate`.
         alpha: the intervals have level 1 − alpha.
+        explain: also measure `Study.explanation`, `Study.by_age` and `Study.yardstick`.
 
     The other arguments are those of `train`.
     """
@@ -56,6 +62,9 @@ def compare(
         )
     alpha = checks.number("alpha", alpha, above=0, most=0.5)
     scorer(env, episodes, stochastic)
+    # A single phase's view has no boundaries to explain.
+    explains = checks.flag("explain", explain) and env.fixed_phase is None
+    probe = Probe.of(env, episodes, stochastic) if explains else None
     if evaluations is None:
         cost = env.episode_steps * (episodes or env.evaluation_episodes)
         evaluations = min(MOST_EVALUATIONS, max(1, 2 * checks.whole("steps", steps) // cost))
@@ -72,9 +81,14 @@ def compare(
     results = evaluate_all(
         [(env, run.policy) for run in runs.values()], episodes=episodes, stochastic=stochastic
     )
-    return Study(
+    study = Study(
         runs=runs, evaluations=dict(zip(runs, results, strict=True)), environment=describe(env), alpha=alpha
     )
+    if probe is None:
+        return study
+    by_age, explanation = diagnose(probe, runs, contenders(runs), alpha)
+    best = yardstick(env) if has_yardstick(env) else None
+    return dataclasses.replace(study, by_age=by_age, explanation=explanation, yardstick=best)
 
 
 def named_architectures(architectures: Architectures) -> dict[str, Architecture]:
@@ -84,7 +98,7 @@ def named_architectures(architectures: Architectures) -> dict[str, Architecture]
         isinstance(name, str) for name in architectures
     ):
         raise TypeError(
-            f"architectures must be a dictionary such as {{'blind': Shared(phase=False)}}, not {architectures!r}"
+            f"architectures must be a dict such as {{'blind': Shared(phase=False)}}, not {architectures!r}"
         )
     checks.whole("the number of architectures", len(architectures))
     given = architectures if isinstance(architectures, Mapping) else {name: name for name in architectures}

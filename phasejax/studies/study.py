@@ -1,6 +1,6 @@
 """The result of `compare`: scores, paired differences and a verdict."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +10,10 @@ from phasejax.agents.architectures import Multipolicy, Shared
 from phasejax.agents.evaluation import Evaluation
 from phasejax.agents.run import Run
 from phasejax.analysis.paired import Difference, over_seeds
+from phasejax.analysis.regimes.ages import RewardByAge
+from phasejax.analysis.regimes.explanation import Explanation
+from phasejax.analysis.regimes.results import seed_mean, table
+from phasejax.analysis.regimes.yardsticks import Yardstick
 from phasejax.core import checks
 
 if TYPE_CHECKING:
@@ -17,6 +21,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _VERDICTS = {1: "specialise", -1: "share", 0: "undecided"}
+_POOR = 0.5
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -28,6 +33,12 @@ class Study:
     environment: str
     """A short description."""
     alpha: float
+    by_age: dict[str, RewardByAge] = field(default_factory=dict)
+    """Each architecture's reward by phase age. Like the next two, it is left out by `explain=False`."""
+    explanation: Explanation | None = None
+    """Why the verdict is what it is. It needs both a Shared and a Multipolicy."""
+    yardstick: Yardstick | None = None
+    """What can be had at best, where the environment has such a figure."""
 
     @property
     def seeds(self) -> tuple[int, ...]:
@@ -62,7 +73,7 @@ class Study:
     @property
     def baseline(self) -> str:
         """What `differences` are taken against: the shared policy, or else the first architecture."""
-        return self._named("shared", Shared) or next(iter(self.runs))
+        return _named(self.runs, "shared", Shared) or next(iter(self.runs))
 
     @property
     def differences(self) -> dict[str, Difference]:
@@ -100,7 +111,7 @@ class Study:
         )
 
     def plot(self, path: Any = None) -> "Figure":
-        """Learning curves, and each seed's final score. With `path`, the figure is also saved there."""
+        """Learning curves, final scores and reward by phase age. With `path`, it is also saved there."""
         from phasejax.studies.study_plot import draw
 
         figure = draw(self)
@@ -110,36 +121,49 @@ class Study:
 
     def __str__(self) -> str:
         level, differences = f"{100 * (1 - self.alpha):g}%", self.differences
-        table = [
-            [
-                "architecture",
-                "reward/step",
-                "worst seed",
-                "best seed",
-                f"minus {self.baseline} [{level} interval]",
-            ]
-        ]
+        header = (
+            "architecture",
+            "reward/step",
+            "worst seed",
+            "best seed",
+            f"minus {self.baseline} [{level} interval]",
+        )
+        rows = []
         for name, scores in self.scores.items():
             whole = scores[np.isfinite(scores)]
             figures = [f"{take(whole):.4g}" if len(whole) else "-" for take in (np.mean, np.min, np.max)]
-            table.append([name, *figures, str(differences.get(name, ""))])
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+            rows.append([name, *figures, str(differences.get(name, ""))])
         budgets = " to ".join(
             f"{steps:,}" for steps in sorted({min(self.steps.values()), max(self.steps.values())})
         )
         return "\n".join(
             [
                 f"{self.environment}; {len(self.seeds)} seed{'s' * (len(self.seeds) > 1)} of {budgets} steps",
-                *("  ".join(map(str.ljust, row, widths)).rstrip() for row in table),
+                table(header, rows),
                 *(
                     f"{name} diverged with seed {', '.join(map(str, seeds))}, left out above."
                     for name, seeds in self.diverged.items()
                 ),
                 f"Verdict: {self.verdict}. {self._reason()}",
+                *([str(self.explanation)] if self.explanation else []),
+                *self._against_yardstick(),
             ]
         )
 
     __repr__ = __str__
+
+    def _against_yardstick(self) -> list[str]:
+        if self.yardstick is None:
+            return []
+        shares = {
+            name: float(self.yardstick.share(seed_mean(scores))) for name, scores in self.scores.items()
+        }
+        shares = {name: share for name, share in shares.items() if np.isfinite(share)}
+        if not shares:
+            return [str(self.yardstick)]
+        listed = ", ".join(f"{name} {share:.0%}" for name, share in shares.items())
+        poor = " Every architecture is far from it." * (max(shares.values()) < _POOR)
+        return [f"{self.yardstick} Shares of the {self.yardstick.name}: {listed}.{poor}"]
 
     def _reason(self) -> str:
         contrast = self._contrast
@@ -156,9 +180,16 @@ class Study:
 
     @property
     def _contrast(self) -> Difference | None:
-        specialists, shared = self._named("multipolicy", Multipolicy), self._named("shared", Shared)
-        return None if specialists is None or shared is None else self.difference(specialists, shared)
+        pair = contenders(self.runs)
+        return self.difference(*pair) if pair else None
 
-    def _named(self, usual: str, kind: type) -> str | None:
-        names = [name for name, run in self.runs.items() if type(run.architecture) is kind]
-        return usual if usual in names else next(iter(names), None)
+
+def contenders(runs: dict[str, Run]) -> tuple[str, str] | None:
+    """The names of the specialists and the shared policy that a verdict is about."""
+    specialists, shared = _named(runs, "multipolicy", Multipolicy), _named(runs, "shared", Shared)
+    return None if specialists is None or shared is None else (specialists, shared)
+
+
+def _named(runs: dict[str, Run], usual: str, kind: type) -> str | None:
+    names = [name for name, run in runs.items() if type(run.architecture) is kind]
+    return usual if usual in names else next(iter(names), None)

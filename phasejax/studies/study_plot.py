@@ -1,15 +1,18 @@
 """The picture of a study."""
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from phasejax.analysis.regimes.results import seed_mean
 from phasejax.studies.study import Study
 
 
 def draw(study: Study) -> Figure:
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    curves, finals = figure.subplots(1, 2, width_ratios=(3, 2))
+    widths = (3, 2, 3) if study.by_age else (3, 2)
+    figure = Figure(figsize=(2 * sum(widths), 4), layout="constrained")
+    curves, finals, *rest = figure.subplots(1, len(widths), width_ratios=widths)
     scores = np.stack(list(study.scores.values()))
     labels = [name.replace("$", r"\$") for name in study.runs]
     lines = []
@@ -29,6 +32,20 @@ def draw(study: Study) -> Figure:
     finals.set(title="Final scores; a line joins each seed's", ylabel="reward per step")
     curves.set(title="Learning curves: mean and seeds", xlabel="steps of one seed", ylabel="reward per step")
     curves.xaxis.set_major_formatter(EngFormatter(sep=""))
+    if study.yardstick:
+        lines.append(curves.axhline(study.yardstick.value, color="0.3", linestyle="--", linewidth=1))
+        labels.append(study.yardstick.name)
+    if rest:
+        _draw_ages(rest[0], study)
     curves.legend(lines, labels, frameon=False)
     figure.suptitle(f"{study.environment}. Verdict: {study.verdict}", parse_math=False)
     return figure
+
+
+def _draw_ages(axes: Axes, study: Study) -> None:
+    for index, by_age in enumerate(study.by_age.values()):
+        axes.plot(seed_mean(by_age.curve), color=f"C{index}", linewidth=1.2)
+    if study.explanation:
+        transient = study.explanation.decomposition.transient.mean()
+        axes.legend([axes.axvspan(0, transient, color="0.92", zorder=0)], ["mean transient"], frameon=False)
+    axes.set(title="Reward by phase age", xlabel="steps since the phase began", ylabel="reward per step")

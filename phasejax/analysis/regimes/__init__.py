@@ -1,0 +1,1 @@
+"""Why one architecture beats another: transients, settled gains, heterogeneity, budgets and yardsticks."""

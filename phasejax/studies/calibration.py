@@ -1,0 +1,66 @@
+"""Measure how much data each specialist needs."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from phasejax.agents.architectures import Multipolicy
+from phasejax.agents.course import finish
+from phasejax.agents.settings import PPO
+from phasejax.agents.training import Seeds, new_course
+from phasejax.analysis.regimes.budgets import SampleThreshold, sample_threshold
+from phasejax.analysis.regimes.probes import Probe
+from phasejax.analysis.regimes.settled import settled_reward
+from phasejax.core import checks
+from phasejax.core.environment import Environment
+from phasejax.core.progress import Progress
+
+
+def calibrate(
+    env: Environment,
+    *,
+    steps: int,
+    tolerance: float,
+    limit: float | Sequence[float] | None = None,
+    seeds: Seeds = 3,
+    architecture: Multipolicy | None = None,
+    ppo: PPO | None = None,
+    evaluations: int = 16,
+    episodes: int | None = None,
+    stochastic: bool = False,
+    progress: bool = True,
+) -> SampleThreshold:
+    """Train specialists once, on `steps` in all, and find when each one's settled reward stops rising.
+
+    `tolerance` and `limit` are those of `analysis.sample_threshold`, and `evaluations` is the number of
+    budgets tried. The other arguments are those of `compare`.
+    """
+    probe = Probe.of(env, episodes, stochastic)
+    if architecture is not None and type(architecture) is not Multipolicy:
+        raise TypeError(f"architecture must be a Multipolicy, not {architecture!r}")
+    sample_threshold(
+        [1, 2], np.zeros((2, env.phases)), tolerance=tolerance, limit=limit
+    )  # Refuse before training.
+    course = new_course(
+        env, architecture or Multipolicy(), steps=steps, seeds=seeds, ppo=ppo, evaluations=evaluations
+    )
+    if len(course.stops) < 2:
+        raise ValueError(
+            "a threshold needs at least two evaluations, a rollout apart; raise steps or evaluations"
+        )
+    rewards: list[np.ndarray] = []
+
+    def measure() -> None:
+        if len(rewards) < course.passed:
+            policy = course.policy()
+            rewards.append(
+                settled_reward(env.schedule, probe.settled(probe.fresh(policy)[0], [(policy, 0)])[0])
+            )
+
+    course.stops = [dataclasses.replace(stop, evaluates=False) for stop in course.stops]
+    shown = checks.flag("progress", progress)
+    with Progress("calibrate", course.steps * len(course.seeds), shown=shown) as bar:
+        finish([course], bar, pause=measure)
+    each = [stop.steps // env.phases for stop in course.stops]
+    return sample_threshold(each, np.stack(rewards, 1), tolerance=tolerance, limit=limit)

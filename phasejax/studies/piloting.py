@@ -1,0 +1,141 @@
+"""Advice from a small share of the budget."""
+
+import math
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+from phasejax.agents.settings import PPO
+from phasejax.agents.training import Seeds
+from phasejax.analysis.paired import Difference, over_seeds
+from phasejax.analysis.regimes.results import Result
+from phasejax.core import checks
+from phasejax.core.environment import Environment
+from phasejax.studies.comparison import compare
+from phasejax.studies.study import Study
+
+EVALUATIONS = 8
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Pilot(Result):
+    """What a short comparison suggests for the full budget."""
+
+    advice: str
+    """One of "share", "specialise" and "undecided"."""
+    leaning: str | None
+    """The side that the projection is on, however weakly. None with one seed."""
+    confidence: float | None
+    """The chance that `leaning` is right, given the seeds' spread: the lower of those now and projected.
+
+    It cannot foresee a turn that the learning curves have not begun. None with one seed.
+    """
+    reason: str
+    now: Difference
+    """Specialists minus shared at the end of the pilot."""
+    projected: Difference
+    """The same at the full budget, if each doubling of the steps changes it as the last ones did."""
+    steps: int
+    """The full budget."""
+    study: Study
+
+    def __str__(self) -> str:
+        sure = (
+            ""
+            if self.confidence is None
+            else f" Leaning to {self.leaning}, {min(self.confidence, 0.99):.0%} sure."
+        )
+        return (
+            f"{self.study}\n\nSpecialists minus shared: {self.now} now, and {self.projected} projected to "
+            f"{self.steps:,} steps.\nAdvice: {self.advice}.{sure} {self.reason}"
+        )
+
+
+def pilot(
+    env: Environment,
+    *,
+    steps: int,
+    share: float = 0.1,
+    seeds: Seeds = 5,
+    ppo: PPO | None = None,
+    episodes: int | None = None,
+    stochastic: bool = False,
+    alpha: float = 0.05,
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Pilot:
+    """Train Shared and Multipolicy on `share` of `steps`, and advise which to give the whole budget.
+
+    The other arguments are those of `compare`.
+    """
+    steps, share = checks.whole("steps", steps), checks.number("share", share, above=0, most=1)
+    try:
+        study = compare(
+            env,
+            steps=math.ceil(share * steps),
+            seeds=seeds,
+            architectures=("shared", "multipolicy"),
+            ppo=ppo,
+            evaluations=EVALUATIONS,
+            episodes=episodes,
+            stochastic=stochastic,
+            alpha=alpha,
+            checkpoint=checkpoint,
+            progress=progress,
+        )
+    except ValueError as error:
+        if str(error).startswith("steps="):
+            raise ValueError(f"share={share:g} of {steps:,} steps is too little: {error}") from None
+        raise
+    return advise(study, steps)
+
+
+def advise(study: Study, steps: int) -> Pilot:
+    now = study.difference("multipolicy", "shared")
+    doublings = max(0.0, math.log2(steps / study.steps["shared"]))
+    trend = _trend(study, "multipolicy") - _trend(study, "shared")
+    projected = over_seeds(
+        study.scores["multipolicy"] - study.scores["shared"] + doublings * trend, study.alpha
+    )
+    side = 1 if projected.mean > 0 else -1
+    leaning, why = "specialise" if side > 0 else "share", study.explanation
+    chances = [
+        1 - gap.p_value / 2 if gap.mean * side > 0 else gap.p_value / 2
+        for gap in (now, projected)
+        if gap.p_value is not None
+    ]
+    advice = "undecided"
+    if len(chances) < 2:
+        reason = "An interval needs at least two whole pairs of seeds."
+    elif doublings and len(study.runs["multipolicy"].curve_steps) < 3:
+        reason = "The pilot is too short to show a trend; raise share."
+    elif not now.sign:
+        reason = "The seeds do not part the two yet; raise share or seeds."
+    elif projected.sign != now.sign:
+        reason = "The lead may not last to the full budget; raise share."
+    elif doublings and why and why.regime == "starved" and why.heterogeneous:
+        reason = (
+            "Short pilots starve specialists, and these phases differ, so they may yet overtake; raise share."
+        )
+    else:
+        advice, reason = leaning, "The lead is clear now, and its trend does not undo it."
+    return Pilot(
+        advice=advice,
+        leaning=leaning if len(chances) == 2 else None,
+        confidence=min(chances) if len(chances) == 2 else None,
+        reason=reason,
+        now=now,
+        projected=projected,
+        steps=steps,
+        study=study,
+    )
+
+
+def _trend(study: Study, name: str) -> np.ndarray:
+    """Each seed's least-squares gain for a doubling of the steps, over the last two doublings."""
+    run = study.runs[name]
+    doublings = np.log2(run.curve_steps)
+    recent = doublings >= doublings[-1] - 2
+    centred = doublings[recent] - doublings[recent].mean()
+    return np.asarray(run.curve, float)[:, recent] @ centred / (centred @ centred or 1)
