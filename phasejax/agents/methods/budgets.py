@@ -1,6 +1,9 @@
 """What the methods' plans have in common."""
 
+import dataclasses
+
 from phasejax.agents.architectures import Architecture
+from phasejax.agents.network import Network
 from phasejax.agents.stage import Stage
 from phasejax.core import checks
 
@@ -27,6 +30,13 @@ def passes(plain: Stage, rollouts: int, *, least: int, parts: str) -> int:
 
 def portion(count: int, share: float, *, least: int = 1, leaving: int = 1) -> int:
     return min(max(round(share * count), least), count - leaving)
+
+
+def recast(plain: Stage, kind: type[Architecture], **options: bool) -> Network:
+    """The network of a helping stage: a plain `kind` with the method's own body and features."""
+    own = plain.network.architecture
+    common = {"clock": own.clock, "occurrence": own.occurrence, "body": own.body}
+    return dataclasses.replace(plain.network, architecture=kind(**common | options))
 
 
 def check_share(architecture: Architecture, name: str, *, optional: bool = False) -> None:

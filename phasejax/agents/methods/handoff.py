@@ -93,7 +93,7 @@ def _(architecture: HandoffAware, plain: Stage, rollouts: int) -> Plan:
     )
     updates, steps = _even(passes - blind - collecting, rounds), _even(collecting * pass_steps, rounds)
     later = tuple(
-        Round(**vars(plain) | {"updates": count}, collect_steps=length, architecture=architecture)
+        Round(**vars(plain.replace(updates=count)), collect_steps=length, architecture=architecture)
         for count, length in zip(updates, steps, strict=True)
     )
     return (pretraining(plain, blind), *later) if warm else later

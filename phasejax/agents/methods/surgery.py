@@ -72,7 +72,7 @@ class ConflictAverse(Stage):
 def _(architecture: PCGrad | CAGrad, plain: Stage, rollouts: int) -> Plan:
     budgets.check_single_agent(plain)
     checks.whole(f"the phases of {type(architecture).__name__}", plain.network.phases, most=MAX_PHASES)
-    fields = vars(plain) | {"updates": rollouts}
+    fields = vars(plain.replace(updates=rollouts))
     if isinstance(architecture, CAGrad):
         return (ConflictAverse(**fields, c=architecture.c),)
     return (Projecting(**fields),)

@@ -45,6 +45,8 @@ class Distilled(Shared):
         super().__post_init__()
         budgets.check_share(self, "student_share")
         if self.student_hidden is not None:
+            if self.body is not None:
+                raise ValueError("student_hidden describes the layers that body replaces; give one of them")
             vars(self).update(student_hidden=layer_widths(self.student_hidden))
 
 
@@ -152,13 +154,12 @@ class Distillation(Stage):
 def _(architecture: Distilled, plain: Stage, rollouts: int) -> Plan:
     passes = budgets.passes(plain, rollouts, least=2, parts="each specialist and then the student")
     last = budgets.portion(passes, architecture.student_share)
-    specialists = Multipolicy(clock=architecture.clock, occurrence=architecture.occurrence)
-    teacher = dataclasses.replace(plain.network, architecture=specialists)
+    teacher = budgets.recast(plain, Multipolicy)
     hidden = plain.network.hidden if architecture.student_hidden is None else architecture.student_hidden
     student = dataclasses.replace(plain.network, hidden=tuple(hidden))
     return (
         plain.replace(network=teacher, updates=passes - last),
-        Distillation(**vars(plain) | {"network": student, "updates": last}, teacher=teacher),
+        Distillation(**vars(plain.replace(network=student, updates=last)), teacher=teacher),
     )
 
 
@@ -219,10 +220,12 @@ class Guided(Stage):
 def _(architecture: TeacherKL, plain: Stage, rollouts: int) -> Plan:
     passes = budgets.passes(plain, rollouts, least=2, parts="the teacher and then each specialist")
     first = budgets.portion(passes, architecture.teacher_share or 1 / plain.members)
-    teacher = dataclasses.replace(plain.network, architecture=Shared(occurrence=architecture.occurrence))
+    teacher = budgets.recast(plain, Shared, clock=True)
     return (
         plain.replace(network=teacher, updates=first * plain.members),
-        Guided(**vars(plain) | {"updates": passes - first}, beta=architecture.beta, teacher_network=teacher),
+        Guided(
+            **vars(plain.replace(updates=passes - first)), beta=architecture.beta, teacher_network=teacher
+        ),
     )
 
 

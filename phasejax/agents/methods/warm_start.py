@@ -1,6 +1,5 @@
 """Specialists that start as copies of one policy trained on the whole schedule."""
 
-import dataclasses
 from dataclasses import dataclass
 
 import jax
@@ -45,15 +44,12 @@ class Copies(Stage):
 def _(architecture: WarmStart, plain: Stage, rollouts: int) -> Plan:
     passes = budgets.passes(plain, rollouts, least=2, parts="the blind policy and then each specialist")
     first = budgets.portion(passes, architecture.pretrain_share or 1 / plain.members)
-    return pretraining(plain, first), Copies(**vars(plain) | {"updates": passes - first})
+    return pretraining(plain, first), Copies(**vars(plain.replace(updates=passes - first)))
 
 
 def pretraining(plain: Stage, passes: int) -> Stage:
     """A shared stage whose network reads just what a specialist of `plain` reads."""
-    own = plain.network.architecture
-    blind = Shared(phase=False, clock=own.clock, occurrence=own.occurrence)
-    network = dataclasses.replace(plain.network, architecture=blind)
-    return plain.replace(network=network, updates=passes * plain.members)
+    return plain.replace(network=budgets.recast(plain, Shared, phase=False), updates=passes * plain.members)
 
 
 def copies(stage: Stage, key: PRNGKeyArray, source: Learner) -> Learner:

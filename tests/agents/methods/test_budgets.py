@@ -2,6 +2,7 @@ import dataclasses
 import json
 import re
 
+import flax.linen as nn
 import pytest
 
 import phasejax as pj
@@ -50,6 +51,13 @@ def test_a_small_budget_is_refused_with_one_that_works(method):
         pj.make_train(relay(), method, steps=3 * ROLLOUT, ppo=TINY)
     least = int(re.search(r"at least ([\d,]+),", str(refusal.value))[1].replace(",", ""))
     assert sum(map(steps_of, plan(relay(), method, TINY, least))) == least
+
+
+@pytest.mark.parametrize("method", STAGED, ids=repr)
+def test_every_stage_has_the_users_body(method):
+    body = nn.Dense(5)
+    stages = plan(relay(), dataclasses.replace(method, body=body), TINY, 60 * ROLLOUT)
+    assert all(stage.network.body is body for stage in stages)
 
 
 @pytest.mark.parametrize("method", METHODS, ids=repr)

@@ -109,6 +109,7 @@ def test_both_rules_learn_under_compare_by_name():
         architectures=["pcgrad", "cagrad"],
         ppo=TINY,
         evaluations=0,
+        explain=False,
         progress=False,
     )
     assert study.steps == {"pcgrad": 30 * ROLLOUT, "cagrad": 30 * ROLLOUT}
