@@ -12,7 +12,7 @@ from phasejax.agents.architectures import Architecture
 from phasejax.agents.course import Course
 from phasejax.agents.evaluation import evaluate_all, scorer
 from phasejax.agents.plans import plan
-from phasejax.agents.session import MetricsHook, train_all
+from phasejax.agents.session import MetricsHook, progress_of, train_all
 from phasejax.agents.settings import PPO
 from phasejax.agents.training import Seeds, new_course
 from phasejax.analysis.regimes.explanation import diagnose
@@ -69,15 +69,15 @@ def compare(
         cost = env.episode_steps * (episodes or env.evaluation_episodes)
         evaluations = min(MOST_EVALUATIONS, max(1, 2 * checks.whole("steps", steps) // cost))
     courses = matched_courses(env, named_architectures(architectures), steps, seeds, ppo, evaluations)
-    runs = train_all(
-        courses,
-        label="compare",
-        episodes=episodes,
-        stochastic=stochastic,
-        checkpoint=checkpoint,
-        on_metrics=on_metrics,
-        progress=progress,
-    )
+    with progress_of("compare", courses, progress) as bar:
+        runs = train_all(
+            courses,
+            bar,
+            episodes=episodes,
+            stochastic=stochastic,
+            checkpoint=checkpoint,
+            on_metrics=on_metrics,
+        )
     results = evaluate_all(
         [(env, run.policy) for run in runs.values()], episodes=episodes, stochastic=stochastic
     )
