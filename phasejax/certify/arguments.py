@@ -35,7 +35,8 @@ def checked_levels(graph: Graph, levels: ArrayLike) -> Float[np.ndarray, "levels
     if (wrong := ~((array >= 0) & (array < np.inf))).any():
         level, state, opponent = np.argwhere(wrong)[0]
         raise ValueError(
-            f"level {level}, state {state}: the probability of opponent action {opponent} is {array[wrong][0]}"
+            f"level {level}, state {state}: the probability of opponent action {opponent} is "
+            f"{array[wrong][0]}"
         )
     offered = np.zeros(shape, bool)
     offered[graph.row_state, graph.row_opponent] = True
@@ -60,7 +61,7 @@ def checked_floor(floor: Any, levels: np.ndarray | None) -> int:
 
 
 def checked_radius(graph: Graph, radius: ArrayLike) -> float | Float[np.ndarray, " rows"]:
-    """One radius, or one for each row, from a number, a vector or an array r[state, action, opponent action]."""
+    """One radius, or one a row, from a number, a vector or an array r[state, action, opponent action]."""
     array = _numbers("radius", radius)
     if not array.ndim:
         return checks.number("radius", array, least=0, most=1)

@@ -17,6 +17,7 @@ from phasejax.certify.rows import Rows
 _BLOCK_STATES = 2048
 _ANALYSIS_DEPTH = 256
 _PLAIN_SWEEPS = 300
+_MANY_STATES = 50_000
 _MIXED_ALLOWANCES = 8
 _POLISH_STEPS = 200
 Values = Float[np.ndarray, " states"]
@@ -51,6 +52,8 @@ class Solver:
         self.on_device = jax.device_put(self.layout.replace(slot=None, edges=(), rows=()))
         widest = max(successor.shape[1] for successor in self.layout.successors)
         self.relative, self.absolute = allowance(widest + rows.roundings, dtype)
+        # Sweeps come first, and for longer where a linear solve is dear.
+        self.plain = _PLAIN_SWEEPS * (1 + self.layout.size // _MANY_STATES)
         # A matrix game's solution varies in its last digits, and the last step must find room for that.
         self.up = UP * (_MIXED_ALLOWANCES if mixed else 1)
 
@@ -62,7 +65,7 @@ class Solver:
 
     def eventually(self, cases: Sequence[Case]) -> list[Bounds]:
         """Bounds on the probability of ever reaching an unsafe state."""
-        start, limit = self.rows.unsafe.astype(float), min(self.limit, _PLAIN_SWEEPS)
+        start, limit = self.rows.unsafe.astype(float), min(self.limit, self.plain)
         if len(cases) == 1:
             return [self._finish(cases[0], *self._settle(cases[0], start, self.up, rising=True, limit=limit))]
         kernels = jax.tree.map(lambda *parts: np.stack(parts), *(case.kernel for case in cases))
@@ -85,11 +88,11 @@ class Solver:
             danger = known or structure.danger(self.rows, possible)
             assert danger is not None
             bounds.upper = (danger.state < structure.NEVER).astype(float)
-            if self.limit > _PLAIN_SWEEPS:
+            if self.limit > self.plain:
                 self._try_strategies(case, bounds, danger)
             if not within(bounds, self.gap, self.dtype):
                 start = np.maximum(risen, bounds.lower)
-                more = self.limit - _PLAIN_SWEEPS
+                more = self.limit - self.plain
                 risen, still, _ = self._settle(case, start, self.up, rising=True, limit=more)
                 if not still:
                     risen = self._settle(case, bounds.upper, self.up, rising=False)[0]
@@ -135,7 +138,7 @@ class Solver:
         return upper, policy
 
     def within_horizon(self, case: Case, horizon: int) -> tuple[Values, np.ndarray, np.ndarray]:
-        """The lower bound at time 0, the upper bound at times 0 to `horizon`, and the policy before each step."""
+        """The lower bound at time 0, the upper one at times 0 to `horizon`, and each step's policy."""
         lower = self.rows.unsafe.astype(float)
         upper, policy = np.empty((horizon + 1, len(lower))), self.step(case, lower, UP)[1]
         upper[horizon], policies = lower, np.empty((horizon, *policy.shape), policy.dtype)

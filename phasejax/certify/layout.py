@@ -24,7 +24,7 @@ class Kernel(Frozen):
 
 
 class Layout(Frozen):
-    """The live states in blocks of one shape. In a block, rows are grouped by width and states by matrix shape.
+    """The live states in equal blocks. In a block, rows are grouped by width and states by matrix shape.
 
     A vector of values has a slot for each state of each block, and then two constants: 0, for the states
     that are known to be safe, and 1, for the unsafe ones. `values[layout.slot]` is in the graph's order.
@@ -35,7 +35,7 @@ class Layout(Frozen):
     matrices: tuple[Int[Array, "blocks actions replies states"], ...]
     """Places among the block's rows, group after group. A small matrix repeats its last action and reply."""
     restart: Int[Array, " blocks"]
-    """A stage is a run of blocks that depends on no later one. For its last block, its first; otherwise -1."""
+    """A stage is a run of blocks that depends on no later one. Its last block names its first; others, -1."""
     slot: Int[Array, " graph_states"]
     edges: tuple[Int[Array, "blocks width rows"], ...]
     """The edge of each weight, or -1."""
@@ -86,7 +86,7 @@ def build(rows: Rows, *, danger: structure.Danger | None = None, block_states: i
     order = np.flatnonzero(live)
     component = order
     if block_states and len(order) > 2 * block_states:
-        order, component = structure.solving_order(rows, live, None if danger is None else danger.state)
+        order, component = structure.solving_order(rows, live)
     else:
         block_states = max(len(order), 1)
     actions, replies = rows.actions[order], rows.replies[order]

@@ -43,30 +43,34 @@ def settle(
     blocks, size = len(layout.restart), layout.block_size
 
     def update(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        values, block, sweeps, moved, still, updates = carry
-        start = block * size if blocks > 1 else 0
-        old = jax.lax.dynamic_slice_in_dim(values, start, size)
+        values, pending, start, block, sweeps, moved, still, updates = carry
+        # Each write waits for the next turn. Reading a vector and then writing to it makes XLA copy it all.
+        values = jax.lax.dynamic_update_slice_in_dim(values, pending, start, 0)
+        start = block * size
+        old = jax.lax.dynamic_slice_in_dim(values, start, size) if blocks > 1 else pending
         new, _ = bellman(layout, kernel, values, rounding, block, randomise=randomise)
         new = jnp.where(rising, jnp.maximum(old, new), jnp.minimum(old, new))
         moved |= (new != old).any()
-        # The barrier ends every read of the old vector before the write, so that the write is in place.
-        new, moved, values = jax.lax.optimization_barrier((new, moved, values))
         first = layout.restart[block]
         ends = first >= 0
         again = ends & moved & (sweeps + 1 < limit)
+        block = jnp.where(again, first, block + 1)
+        sweeps = jnp.where(again, sweeps + 1, jnp.where(ends, 0, sweeps))
         return (
-            jax.lax.dynamic_update_slice_in_dim(values, new, start, 0),
-            jnp.where(again, first, block + 1),
-            jnp.where(again, sweeps + 1, jnp.where(ends, 0, sweeps)),
+            values,
+            new,
+            start,
+            block,
+            sweeps,
             moved & ~ends,
             still & (again | ~(ends & moved)),
             updates + 1,
         )
 
     zero = jnp.int32(0)
-    carry = (values, zero, zero, jnp.bool(False), jnp.bool(True), jnp.zeros((), int))
-    values, _, _, _, still, updates = jax.lax.while_loop(lambda carry: carry[1] < blocks, update, carry)
-    return Settled(values, still, updates)
+    carry = (values, values[:size], zero, zero, zero, jnp.bool(False), jnp.bool(True), jnp.zeros((), int))
+    values, pending, *_, still, updates = jax.lax.while_loop(lambda carry: carry[3] < blocks, update, carry)
+    return Settled(values.at[(blocks - 1) * size : -2].set(pending), still, updates)
 
 
 @functools.partial(jax.jit, static_argnames="randomise")

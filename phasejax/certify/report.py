@@ -50,7 +50,10 @@ def _assumptions(certificate: Any) -> list[str]:
         dynamics = "The graph's probabilities are the true ones."
     else:
         reach = f"its own radius ({widest:g} at most)" if np.ndim(certificate.radius) else f"{widest:g}"
-        dynamics = f"Each step's true law is on the listed successors, and within {reach} of the model's in total variation."
+        dynamics = (
+            f"Each step's true law is on the listed successors, and within {reach} of the model's in "
+            "total variation."
+        )
     if certificate.levels is None:
         opponent = (
             "Nothing of the opponent, except that it cannot see the player's move before making its own."

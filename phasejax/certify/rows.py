@@ -79,7 +79,7 @@ def _scatter_add(index: Any, terms: Any, size: int) -> Any:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Rows:
-    """State s owns rows `first_row[s] + action * replies[s] + reply`. A reply is an opponent action or a level.
+    """State s has rows `first_row[s] + action * replies[s] + reply`. A reply is an opponent action or level.
 
     This is structure alone. The probability of each edge and the radius of each row travel beside it.
     """

@@ -97,7 +97,7 @@ def _listed(name: str, values: Any) -> list[Any]:
 
 
 class Problem:
-    """A graph with checked settings. It keeps its layout, so that further radii and floors are quick."""
+    """A graph with checked settings. It keeps its layout, so further radii and floors are quick."""
 
     def __init__(
         self,
@@ -125,7 +125,7 @@ class Problem:
         entries = (self.horizon or 1) * graph.num_states * (graph.num_actions if mixed else 1)
         if entries > MAX_POLICY_ENTRIES:
             raise ValueError(
-                f"the policy is too large: {entries:,} entries (steps of the horizon by states, by actions if "
+                f"the policy is too large: {entries:,} entries (horizon by states, by actions if "
                 f"mixed), and the limit is {MAX_POLICY_ENTRIES:,}"
             )
         self.levels = None if levels is None else arguments.checked_levels(graph, levels)
@@ -227,7 +227,7 @@ class Problem:
             )
         if low > self.max_risk:
             reason = (
-                f"the least risk from the worst reset is at least {rounded(low, up=False)}, which exceeds the "
+                f"the risk from the worst reset is at least {rounded(low, up=False)}, which exceeds the "
                 f"budget; a budget of {rounded(high, up=True)} can be met"
             )
             return dataclasses.replace(certificate, status="infeasible", reason=reason)
@@ -238,7 +238,7 @@ class Problem:
 
 
 def _exact(certificate: Certificate) -> Certificate | None:
-    """A risk that equals a round budget is lost to rounding up. The validator may accept the round values."""
+    """Rounding up loses a risk that equals a round budget. The validator may accept the round values."""
     by_time = certificate.upper_by_time
     values = certificate.upper if by_time is None else by_time
     digits = 11 if certificate.precision == "float64" else 4

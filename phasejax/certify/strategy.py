@@ -129,7 +129,7 @@ class _Game:
         return values
 
     def _gains(self, values: Vector) -> tuple[Float[np.ndarray, " rows"], Float[np.ndarray, " edges"]]:
-        """σ_r(p, V) − V(s) for each row, and the weights that attain it. Differences keep small gains exact."""
+        """σ_r(p, V) − V(s) for each row, and the weights that attain it. Differences keep small gains."""
         rise, tilted = values[self.successor] - values[self.source], self.weights
         if self.radius.any():
             order = np.lexsort((rise, self.edge_row))

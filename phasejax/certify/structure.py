@@ -9,6 +9,7 @@ from scipy.sparse import csgraph, csr_array
 from phasejax.certify.rows import Rows, offsets, spans
 
 NEVER = np.iinfo(np.int32).max
+_WIDEST_SEARCH = 1000
 
 
 class Danger(NamedTuple):
@@ -55,12 +56,12 @@ def danger(
 
 
 def solving_order(
-    rows: Rows, live: Bool[np.ndarray, " states"], rank: Int[np.ndarray, " states"] | None
+    rows: Rows, live: Bool[np.ndarray, " states"]
 ) -> tuple[Int[np.ndarray, " live"], Int[np.ndarray, " live"]]:
     """The live states, each strongly connected component after all that it can reach, and their components.
 
     Components go by their height, the longest path below them, so that neighbours in the order seldom
-    depend on one another. Within a component, states go by `rank`.
+    depend on one another. So do the states of the largest component, once its cycles are cut.
     """
     states = np.flatnonzero(live)
     number = np.cumsum(live, dtype=np.int32) - 1
@@ -71,10 +72,27 @@ def solving_order(
     links = csr_array((np.ones(len(source)), target.copy(), starts), shape=(len(states),) * 2)
     links.sum_duplicates()
     count, component = csgraph.connected_components(links, connection="strong")
-    height = _heights(component[source], component[target], count)
-    key = (height * count + np.arange(count))[component]
-    order = np.argsort(key, kind="stable") if rank is None else np.lexsort((rank[states], key))
+    key = (_heights(component[source], component[target], count) * count + np.arange(count))[component]
+    sizes = np.bincount(component)
+    # SciPy's depth-first search takes time in the square of a state's successors.
+    if sizes.max() < len(states) // 2 or np.diff(links.indptr).max() > _WIDEST_SEARCH:
+        order = np.argsort(key, kind="stable")
+    else:
+        finish = _finishing_times(links, int(np.argmax(component == sizes.argmax())))
+        order = np.lexsort((_heights(finish[source], finish[target], len(states)), key))
     return states[order], component[order]
+
+
+def _finishing_times(links: csr_array, root: int) -> Int[np.ndarray, " states"]:
+    """When a depth-first search leaves each state. Only an edge that closes a cycle leads to a later time."""
+    visited, parent = csgraph.depth_first_order(links, root)
+    count, place = len(visited), np.zeros(links.shape[0], np.int32)
+    # Visiting the same tree with its children reversed gives the order of leaving, backwards.
+    place[visited] = np.arange(count)[::-1]
+    tree = csr_array((np.ones(count - 1), (place[parent[visited[1:]]], place[visited[1:]])), (count, count))
+    mirrored = csgraph.depth_first_order(tree, count - 1, return_predecessors=False)
+    place[visited[::-1][mirrored]] = np.arange(count)[::-1]
+    return place
 
 
 def _heights(above: np.ndarray, below: np.ndarray, count: int) -> Int[np.ndarray, " components"]:

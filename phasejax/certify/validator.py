@@ -34,7 +34,7 @@ class Validation:
 
 
 def validate(graph: Graph, certificate: Certificate) -> Validation:
-    """Check that `certificate` is about `graph`, that its upper bound holds there, and that it is unaltered."""
+    """Check that `certificate` is about `graph`, that its upper bound holds, and that it is unaltered."""
     if not isinstance(graph, Graph) or not isinstance(certificate, Certificate):
         kinds = f"{type(graph).__name__} and {type(certificate).__name__}"
         raise TypeError(f"validate takes a Graph and a Certificate, not {kinds}")
@@ -134,7 +134,7 @@ def _claims(graph: Graph, certificate: Certificate) -> str | None:
     else:
         status = "infeasible" if low > certificate.max_risk else "invalid"
     if (certificate.status, certificate.reset_feasible) != (status, high <= certificate.max_risk):
-        return f"a demand of {high!r} at a budget of {certificate.max_risk!r} is {status}, not as the certificate says"
+        return f"a demand of {high!r} at a budget of {certificate.max_risk!r} is {status}, not as claimed"
     return None
 
 
@@ -319,7 +319,8 @@ def _exactly(
         )
         if (excess := risk / sum(odds.values()) - bound) > 0:
             played = "the policy's mixture" if certificate.mixed else f"action {next(iter(by_action))}"
-            return f"state {state}, {played}, {reply}: one step exceeds the bound {float(bound)!r} by {float(excess):.3g}"
+            where = f"state {state}, {played}, {reply}"
+            return f"{where}: one step exceeds the bound {float(bound)!r} by {float(excess):.3g}"
     return None
 
 

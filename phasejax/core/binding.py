@@ -43,7 +43,7 @@ class Binding:
             name=type(environment).__name__,
             version=environment.version,
             player=player,
-            parameters=json.dumps(_plain(environment), sort_keys=True),
+            parameters=json.dumps(plain(environment), sort_keys=True),
         )
 
     def difference(self, other: "Binding") -> str | None:
@@ -59,18 +59,21 @@ class Binding:
         return None
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """A description of `value` as JSON, with long arrays hashed."""
     if value is None or isinstance(value, str):
         return value
     if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if callable(value):
         return getattr(value, "__qualname__", type(value).__qualname__)
     array = np.asarray(value)
+    if array.dtype.kind == "O":
+        return type(value).__qualname__
     if array.dtype.kind == "f":
         # Passing through jit makes a Python float a float32, and it is still the same environment.
         array = array.astype(np.float32).astype(str).astype(float)

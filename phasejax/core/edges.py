@@ -80,7 +80,8 @@ def to_rows(
         if column.min() < 0 or column.max() >= stop:
             edge = np.argmax((column < 0) | (column >= stop))
             raise ValueError(
-                f"{name_row(s[edge], a[edge], b[edge])}: {name} {column[edge]} is out of range (0 to {stop - 1})"
+                f"{name_row(s[edge], a[edge], b[edge])}: {name} {column[edge]} is out of range "
+                f"(0 to {stop - 1})"
             )
     if not p.min() >= 0:
         edge = np.argmax(~(p >= 0))

@@ -27,6 +27,10 @@ _OURS = re.compile(r"arrays-[0-9a-f]{12}(\..*)?")
 _PACKAGES = ("phasejax", "jax", "numpy", "orbax-checkpoint")
 
 
+class DamagedError(ValueError):
+    """What was saved is no longer as it was written."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Stored:
     kind: str
@@ -101,15 +105,13 @@ def write(
         full = "No space left" in str(error) or "quota" in str(error)
         cause = "the disk is full" if full else str(error)
         code = errno.ENOSPC if full else getattr(error, "errno", None) or errno.EIO
-        raise OSError(
-            code, f"could not save the {kind} to {folder}: {cause}. What was there is unchanged"
-        ) from error
+        raise OSError(code, f"could not save the {kind} to {folder}: {cause}. Nothing was changed") from error
     draft.replace(folder / MANIFEST)
     _remove(folder, [e for e in folder.iterdir() if _OURS.fullmatch(e.name) and e.name != checkpoint])
 
 
 def read(path: str | os.PathLike[str], versions: Mapping[str, int]) -> Stored:
-    """What `write` saved. `versions` gives the kinds that the caller accepts, each with its newest version."""
+    """What `write` saved. `versions` gives the kinds to accept, each with its newest version."""
     folder = Path(path).expanduser().absolute()
     if not folder.exists():
         raise FileNotFoundError(f"{folder} does not exist")
@@ -169,19 +171,27 @@ def _manifest(folder: Path) -> dict[str, Any]:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         found = int(manifest["format"])
     except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{folder} is damaged: {MANIFEST} cannot be read ({error})") from None
+        raise DamagedError(f"{folder} is damaged: {MANIFEST} cannot be read ({error})") from None
     _check_version(folder, manifest, "format", found, FORMAT)
     if manifest.pop("sha256", None) != digest([manifest]) or not _OURS.fullmatch(manifest["checkpoint"]):
-        raise ValueError(f"{folder} is damaged: {MANIFEST} does not match its hash")
+        raise DamagedError(f"{folder} is damaged: {MANIFEST} does not match its hash")
     return manifest
 
 
-def _write_arrays(path: Path, arrays: list[np.ndarray]) -> None:
+def _checkpointer() -> Any:
+    """One that waits for no other host."""
+    import jax
     import orbax.checkpoint as ocp
 
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
+
+
+def _write_arrays(path: Path, arrays: list[np.ndarray]) -> None:
     # Orbax takes no empty array, and gives dots and slashes in a name a meaning.
     if tree := {f"array{index}": array.reshape(-1) for index, array in enumerate(arrays) if array.size}:
-        with ocp.PyTreeCheckpointer() as checkpointer:
+        with _checkpointer() as checkpointer:
             checkpointer.save(path, tree)
 
 
@@ -193,7 +203,7 @@ def _read_arrays(folder: Path, manifest: dict[str, Any]) -> dict[str, np.ndarray
         key: ocp.RestoreArgs(restore_type=np.ndarray) for key, entry in listed.items() if all(entry["shape"])
     }
     try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
+        with _checkpointer() as checkpointer:
             tree = (
                 checkpointer.restore(folder / manifest["checkpoint"], restore_args=wanted) if wanted else {}
             )
@@ -206,8 +216,8 @@ def _read_arrays(folder: Path, manifest: dict[str, Any]) -> dict[str, np.ndarray
     except (MemoryError, PermissionError):
         raise
     except Exception as error:
-        raise ValueError(f"{folder} is damaged: its arrays cannot be read ({str(error)[:300]})") from error
+        raise DamagedError(f"{folder} is damaged: its arrays cannot be read ({str(error)[:300]})") from error
     for entry in listed.values():
         if digest([arrays[entry["name"]]]) != entry["sha256"]:
-            raise ValueError(f"{folder} is damaged: the array {entry['name']} does not match its hash")
+            raise DamagedError(f"{folder} is damaged: the array {entry['name']} does not match its hash")
     return arrays

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from phasejax.core import checks
+from phasejax.core import checks, edges
 from phasejax.core.binding import Binding
-from phasejax.core.edges import check_size
 
 _FORMATS = {".prism": "PRISM", ".pm": "PRISM", ".nm": "PRISM", ".jani": "JANI", ".drn": "DRN", ".umb": "UMB"}
 
@@ -20,7 +19,7 @@ _FORMATS = {".prism": "PRISM", ".pm": "PRISM", ".nm": "PRISM", ".jani": "JANI", 
 def read(
     path: str | os.PathLike[str], unsafe: str, constants: Mapping[str, Any], chooser: str
 ) -> tuple[dict[str, Any], Binding]:
-    """The arguments of `Graph.from_edges`, and a binding to the file's contents and to this reading of them."""
+    """The arguments of `Graph.from_edges`, and a binding to the file's contents and this reading of them."""
     path, chooser = Path(path), checks.choice("chooser", chooser, ("agent", "opponent"))
     if not isinstance(unsafe, str) or not unsafe.strip():
         raise ValueError(f"unsafe must be a label or a condition on the model's variables, not {unsafe!r}")
@@ -79,8 +78,14 @@ def _build(
         formula = _formula(stormpy, unsafe, program, labels | {"init", "deadlock"})
         options = stormpy.BuilderOptions([formula])
         options.set_exploration_checks()
-        model = stormpy.build_model(program, options=options)
-    check_size(states=model.nr_states, edges=model.nr_transitions)
+        # Storm stops exploring at the limit, so a model that is too large, or infinite, is never built whole.
+        exploring = stormpy.developer.ExplicitModelBuilderOptions[float]()
+        exploring.exploration_state_limit = edges.MAX_STATES + 1
+        description = stormpy.io.SymbolicModelDescription(program)
+        model = stormpy.developer.make_explicit_model_builder[float](
+            description, options, None, exploring
+        ).build()
+    edges.check_size(states=model.nr_states, edges=model.nr_transitions)
     truth = stormpy.model_checking(model, formula)
     return model, np.fromiter(truth.get_truth_values_vector(), np.int64)
 
