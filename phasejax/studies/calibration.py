@@ -1,20 +1,20 @@
 """Measure how much data each specialist needs."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from phasejax.agents.architectures import Multipolicy
-from phasejax.agents.course import finish
+from phasejax.agents.course import proceed
+from phasejax.agents.session import progress_of
 from phasejax.agents.settings import PPO
 from phasejax.agents.training import Seeds, new_course
 from phasejax.analysis.regimes.budgets import SampleThreshold, sample_threshold
 from phasejax.analysis.regimes.probes import Probe
 from phasejax.analysis.regimes.settled import settled_reward
-from phasejax.core import checks
 from phasejax.core.environment import Environment
-from phasejax.core.progress import Progress
 
 
 def calibrate(
@@ -49,18 +49,13 @@ def calibrate(
         raise ValueError(
             "a threshold needs at least two evaluations, a rollout apart; raise steps or evaluations"
         )
-    rewards: list[np.ndarray] = []
-
-    def measure() -> None:
-        if len(rewards) < course.passed:
-            policy = course.policy()
-            rewards.append(
-                settled_reward(env.schedule, probe.settled(probe.fresh(policy)[0], [(policy, 0)])[0])
-            )
-
     course.stops = [dataclasses.replace(stop, evaluates=False) for stop in course.stops]
-    shown = checks.flag("progress", progress)
-    with Progress("calibrate", course.steps * len(course.seeds), shown=shown) as bar:
-        finish([course], bar, pause=measure)
+    rewards = []
+    with progress_of("calibrate", {"multipolicy": course}, progress) as bar:
+        while not course.finished:
+            proceed([course], bar, math.inf, episodes=None, stochastic=False)
+            policy = course.policy()
+            (trace,) = probe.settled(probe.fresh(policy)[0], [(policy, 0)])
+            rewards.append(settled_reward(env.schedule, trace))
     each = [stop.steps // env.phases for stop in course.stops]
     return sample_threshold(each, np.stack(rewards, 1), tolerance=tolerance, limit=limit)
