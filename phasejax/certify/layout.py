@@ -121,15 +121,15 @@ def build(rows: Rows, *, danger: structure.Danger | None = None, block_states: i
         reply = np.minimum(np.arange(wide, dtype=np.int32)[:, None], broad - 1)
         # An empty slot copies a real state's cost, which nothing reads. So it moves only when that cost does.
         matrices.append(place[first_row[member] + action * broad + reply])
-    return Layout(
-        successors=tuple(successors),
-        matrices=tuple(matrices),
-        restart=restart,
-        slot=slot,
-        edges=tuple(edges),
-        rows=tuple(np.append(row, 0).astype(np.int32)[member] for member in lines.members),
-        roundings=rows.roundings,
-    )
+    on_host: dict[str, Any] = {
+        "successors": tuple(successors),
+        "matrices": tuple(matrices),
+        "restart": restart,
+        "slot": slot,
+        "edges": tuple(edges),
+        "rows": tuple(np.append(row, 0).astype(np.int32)[member] for member in lines.members),
+    }
+    return Layout(**on_host, roundings=rows.roundings)
 
 
 def _blocks(

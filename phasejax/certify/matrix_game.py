@@ -36,7 +36,7 @@ def solve(cost: Float[Array, "actions replies"]) -> tuple[Float[Array, " actions
         )
         return table, *swapped, count + 1
 
-    start = (table, actions + jnp.arange(replies), jnp.arange(actions), jnp.int32(0))
+    start: tuple[Array, ...] = (table, actions + jnp.arange(replies), jnp.arange(actions), jnp.int32(0))
     table, basic, free, _ = jax.lax.while_loop(improvable, pivot, start)
     x = jnp.where(basic == jnp.arange(actions)[:, None], table[:-1, -1], 0).sum(axis=1)
     y = jnp.where(free == actions + jnp.arange(replies)[:, None], table[-1, :-1], 0).sum(axis=1)

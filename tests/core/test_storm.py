@@ -45,7 +45,7 @@ def test_every_format_and_spelling_gives_one_graph(model):
     program = stormpy.instantiate_constants(stormpy.parse_prism_program(model), {"p": 0.125})[0]
     stormpy.io.export_to_drn(stormpy.build_model(program), model.with_suffix(".drn"))
     stormpy.io.export_to_umb(stormpy.build_model(program), model.with_suffix(".umb"))
-    stormpy.io.export_jani_to_file(program.to_jani([])[0], model.with_suffix(".jani"))
+    stormpy.io.export_jani_to_file(model.with_suffix(".jani"), program.to_jani([])[0])
     graphs = [
         Graph.from_storm(model, unsafe=text, constants={"p": 0.125}) for text in ("wet", '"wet"', "s=1")
     ]
