@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
 from phasejax.agents.settings import layer_widths
 from phasejax.core import checks
 
@@ -40,6 +43,10 @@ class Architecture:
                 hash(self.body)
             except TypeError as error:
                 raise TypeError(f"body must be hashable ({error}); use tuples for its lists") from None
+
+    def clock_features(self, clock: Int[Array, "*batch"], dwell: Int[Array, "*batch"]) -> list[Array]:
+        angle = 2 * jnp.pi * clock.astype(jnp.float32) / dwell
+        return [jnp.sin(angle), jnp.cos(angle)]
 
 
 @dataclass(frozen=True, kw_only=True)

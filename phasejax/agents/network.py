@@ -80,8 +80,8 @@ class Network:
         if self.reads_phase:
             parts.append(jax.nn.one_hot(seen.phase, self.phases, dtype=jnp.float32))
         if self.architecture.clock:
-            angle = 2 * jnp.pi * seen.clock.astype(jnp.float32) / dwells[seen.phase, seen.occurrence]
-            parts += [jnp.sin(angle)[..., None], jnp.cos(angle)[..., None]]
+            hands = self.architecture.clock_features(seen.clock, dwells[seen.phase, seen.occurrence])
+            parts += [hand[..., None] for hand in hands]
         if self.architecture.occurrence:
             parts.append(jax.nn.one_hot(seen.occurrence, self.occurrences, dtype=jnp.float32))
         return jnp.concatenate(parts, -1)

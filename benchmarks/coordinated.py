@@ -1,0 +1,169 @@
+"""Is Coordinated ever the wrong choice? Its score against Shared and Multipolicy, and its training rate.
+
+    python benchmarks/coordinated.py                      # every row; a GPU is advisable
+    python benchmarks/coordinated.py --rows two-goal rate
+    python benchmarks/coordinated.py --rows               # only print what is stored
+
+Every row is one `pj.compare` with seeds 0 to 4, [64, 64] networks, and the paper's budget and PPO settings.
+Its per-seed numbers are merged into `--results` as soon as it ends. The exit status is 1 if a printed row
+misses.
+
+"No worse" means that the paired 95% interval of the difference is not wholly below 0, and that the mean falls
+short by at most 3% of the rival's. A rate is steps a second in `pj.train`, compilation excluded, with the KL
+stop off so that both methods take the same gradient steps.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+import tyro
+
+import phasejax as pj
+from phasejax.agents.settings import complete
+from phasejax.analysis.paired import over_seeds
+from phasejax.core import devices
+
+HIDDEN, SEEDS = (64, 64), 5
+TOLERANCE, SAFE_SHARE, RATE_SHARE = 0.03, 0.9, 0.8
+RESULTS = Path(__file__).with_suffix(".json")
+NAMES = ["shared", "multipolicy", "coordinated"]
+Grid = pj.envs.PhaseGridWorld
+
+
+@dataclass(frozen=True)
+class Row:
+    env: Callable[[], pj.Environment]
+    steps: int
+    rivals: tuple[str, ...]
+    """Coordinated is held to the best of these; with none, to taking the safe goal."""
+    episodes: int | None = None
+
+
+ROWS = {
+    "two-goal": Row(partial(Grid.two_goal, rho=0.9), 3_000_000, (), episodes=200),
+    "closed-trap": Row(Grid.closed_trap, 3_000_000, ("shared",)),
+    "bottleneck": Row(Grid.bottleneck, 3_000_000, ("multipolicy",)),
+    "haps-100": Row(partial(pj.envs.HAPS, phases=20, dwell=100), 5_000_000, ("shared", "multipolicy")),
+    "haps-500": Row(partial(pj.envs.HAPS, phases=20, dwell=500), 5_000_000, ("shared", "multipolicy")),
+    "pendulum": Row(partial(pj.envs.PhasePendulum, phases=10, heterogeneity=1), 5_000_000, ("multipolicy",)),
+}
+TIMED = ("closed-trap", "haps-500", "pendulum")
+
+
+def pass_steps(env):
+    """One rollout of every specialist."""
+    ppo = complete(None, env)
+    return env.phases * ppo.num_envs * ppo.rollout_steps
+
+
+def scores(row, steps_scale, seeds):
+    env = row.env()
+    study = pj.compare(
+        env,
+        steps=max(round(row.steps * steps_scale), pass_steps(env)),
+        seeds=seeds,
+        architectures=NAMES,
+        ppo=pj.PPO(hidden=HIDDEN),
+        evaluations=0,
+        episodes=row.episodes,
+        explain=False,
+        progress=sys.stderr.isatty(),
+    )
+    if row.rivals:
+        per_seed = study.scores
+    else:
+        per_seed = {name: result.info["safe_goal"].mean(1) for name, result in study.evaluations.items()}
+    (steps,) = set(study.steps.values())
+    return {"steps": steps, "seeds": list(study.seeds)} | {
+        name: np.round(np.float64(per_seed[name]), 5).tolist() for name in NAMES
+    }
+
+
+def rates(row, steps_scale, seeds):
+    """Each method's best of two turns, on a tenth of the budget, after a run that compiles."""
+    env, ppo = row.env(), pj.PPO(hidden=HIDDEN, target_kl=None)
+    steps = max(round(row.steps * steps_scale / 10), pass_steps(env))
+
+    def rate(name, steps):
+        began = time.perf_counter()
+        run = pj.train(env, name, steps=steps, seeds=seeds, ppo=ppo, progress=False)
+        return round(run.steps * len(run.seeds) / (time.perf_counter() - began))
+
+    turns = [{name: rate(name, count) for name in NAMES[1:]} for count in (pass_steps(env), steps, steps)]
+    return {name: max(turn[name] for turn in turns[1:]) for name in NAMES[1:]}
+
+
+def judge(row, result):
+    """What Coordinated is held to, how it did, and whether that meets it."""
+    own = np.array(result["coordinated"])
+    if not row.rivals:
+        return f"safe goal in {SAFE_SHARE:.0%}", f"{own.mean():.1%}", own.mean() >= SAFE_SHARE
+    rival = max(row.rivals, key=lambda name: np.nanmean(result[name]))
+    difference = over_seeds(own - result[rival])
+    relative = difference.mean / abs(np.nanmean(result[rival]))
+    met = np.isfinite(own).all() and difference.sign >= 0 and relative >= -TOLERANCE
+    return f"no worse than {rival}", f"{difference}, {relative:+.1%}", met
+
+
+def show(stored):
+    """Print the tables as Markdown. True if nothing misses."""
+    verdicts = []
+
+    def line(*cells, met):
+        verdicts.append(met)
+        print("|", " | ".join([*cells, "met" if met else "**missed**"]), "|")
+
+    print(
+        "| Task | Steps | Seeds | Shared | Multipolicy | Coordinated | Target | Result | |\n"
+        + "|---" * 9
+        + "|"
+    )
+    for name, row in ROWS.items():
+        if result := stored.get(name):
+            *words, met = judge(row, result)
+            means = [f"{np.mean(result[method]):.4g}" for method in NAMES]
+            line(name, f"{result['steps']:,}", str(len(result["seeds"])), *means, *words, met=met)
+    if timed := stored.get("rate"):
+        print("\n| Steps a second | Multipolicy | Coordinated | Ratio | |\n" + "|---" * 5 + "|")
+        for name in TIMED:
+            plain, own = (timed[name][method] for method in NAMES[1:])
+            line(name, f"{plain:,}", f"{own:,}", f"{own / plain:.2f}", met=own >= RATE_SHARE * plain)
+    print("\nMeasured on:", "; ".join(sorted({result["device"] for result in stored.values()})))
+    return all(verdicts)
+
+
+def main(
+    rows: tuple[str, ...] = (*ROWS, "rate"),
+    steps_scale: float = 1.0,
+    seeds: int = SEEDS,
+    results: Path = RESULTS,
+):
+    """Run the named rows at `steps_scale` times the paper's budgets, and print all that `results` holds."""
+    if unknown := set(rows) - {*ROWS, "rate"}:
+        sys.exit(f"there is no row {min(unknown)!r}; choose from {', '.join(ROWS)} and rate")
+    stored = json.loads(results.read_text()) if results.exists() else {}
+    device = f"CPU, {devices.cores()} of its cores" if devices.on_cpu() else jax.devices()[0].device_kind
+    for name in rows:
+        began = time.perf_counter()
+        if name == "rate":
+            result = {task: rates(ROWS[task], steps_scale, seeds) for task in TIMED}
+        else:
+            result = scores(ROWS[name], steps_scale, seeds)
+        # Read again, as other rows may be running beside this one.
+        stored = json.loads(results.read_text()) if results.exists() else {}
+        stored[name] = result | {"device": device}
+        lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in stored.items()]
+        results.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        print(f"{name} took {time.perf_counter() - began:.0f} s", file=sys.stderr, flush=True)
+    sys.exit(0 if show(stored) else 1)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

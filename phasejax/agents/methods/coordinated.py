@@ -1,0 +1,136 @@
+"""Specialists that hand each other their values and their exit states."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from phasejax.agents import metrics
+from phasejax.agents.advantages import PerStep, to_batch
+from phasejax.agents.architectures import Multipolicy
+from phasejax.agents.methods import budgets
+from phasejax.agents.methods.coordinated_exits import BLOCK, Handovers, Leg
+from phasejax.agents.network import dwell_table
+from phasejax.agents.normalizer import EPSILON
+from phasejax.agents.plans import Plan, stages
+from phasejax.agents.rollout import Seat, rollout
+from phasejax.agents.stage import Learner, Stage
+from phasejax.core import checks
+from phasejax.core.devices import across
+from phasejax.core.environment import TimeStep
+from phasejax.core.pytree import take
+
+HORIZONS = (100.0, 10.0)
+"""The clock's two time scales, in steps before the boundary."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coordinated(Multipolicy):
+    """One learner for each phase, which values the state that it leaves by the next specialist's critic.
+
+    Args:
+        clock: observe how near the boundary is.
+        handover_share: the share of training episodes that start where the block before really ended.
+        terminal: expect nothing after the schedule's last block.
+    """
+
+    clock: bool = True
+    handover_share: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self).update(
+            handover_share=checks.number("handover_share", self.handover_share, least=0, most=1)
+        )
+
+    def clock_features(self, clock: Int[Array, "*batch"], dwell: Int[Array, "*batch"]) -> list[Array]:
+        """A countdown. Sine and cosine would make a block's start, where it is valued, look like its end."""
+        return [jnp.exp((clock - dwell).astype(jnp.float32) / horizon) for horizon in HORIZONS]
+
+
+class Team(Stage):
+    """All specialists as one learner, with a leading axis of phases. Its `extras` are the handovers."""
+
+    handover_share: float
+    terminal: bool
+
+    @property
+    def members(self) -> int:
+        return 1
+
+    @property
+    def steps_per_update(self) -> int:
+        return self.network.phases * super().steps_per_update
+
+    def learners(self, key: PRNGKeyArray, previous: Learner | None) -> Learner:
+        team = across(lambda phase: self.fresh(key, phase), jnp.arange(self.network.phases, dtype=jnp.int32))
+        physical = team.actors.states.physical
+        handovers = Handovers.empty(take(physical, (0, 0)), self.env.schedule.blocks, self.ppo.num_envs)
+        return take(team.replace(actors=team.actors.replace(exits=physical), extras=handovers), None)
+
+    def trained(self, learners: Learner) -> Learner:
+        return take(learners, 0)
+
+    def iterate(self, key: PRNGKeyArray, learner: Learner) -> tuple[Learner, metrics.Shares]:
+        team, handovers = learner.replace(extras=None), learner.extras
+        keys = jax.random.split(key, self.network.phases)
+        team, entered, shares = across(lambda key, own: self.take_turn(key, own, team, handovers), keys, team)
+        handovers = handovers.add(team.actors.exits, entered)
+        return team.replace(extras=handovers), jax.tree.map(lambda leaf: leaf.sum(0), shares)
+
+    def take_turn(
+        self, key: PRNGKeyArray, own: Learner, team: Learner, handovers: Handovers
+    ) -> tuple[Learner, Int[Array, " envs"], metrics.Shares]:
+        """One specialist's rollout and update. Also the block that each of its `exits` has just entered."""
+        rollout_key, shuffle_key = jax.random.split(key)
+        network, ppo, schedule, params = self.network, self.ppo, self.env.schedule, own.weights.params
+        leg = Leg(self.env, own.member, handovers, self.handover_share)
+        actors, experience, results = rollout(network, ppo, leg, params, own.actors, rollout_key)
+
+        block = results.info[BLOCK]
+        goes_on = experience.cut_short & ~(self.terminal & (block == schedule.blocks - 1))
+        following = self.continuation(team, results, goes_on) / reward_unit(actors.seats)
+        batch = to_batch(network, ppo, params, experience, actors.seats, following)
+        weights, diagnostics = self.descend(shuffle_key, own.weights, batch)
+
+        last = ppo.rollout_steps - 1 - jnp.argmax(experience.ended[::-1], 0), jnp.arange(ppo.num_envs)
+        successor = (block + 1) % schedule.blocks if schedule.periodic else block + 1
+        entered = jnp.where(goes_on, successor, schedule.blocks)[last]
+        shares = metrics.of_update(experience, diagnostics, counts_violations="unsafe" in results.info)
+        return own.replace(weights=weights, actors=actors), entered, shares | metrics.of_info(results)
+
+    def continuation(self, team: Learner, results: TimeStep, wanted: Bool[Array, "time envs"]) -> PerStep:
+        """In raw reward, what each wanted time step is worth to the specialist of its phase."""
+        seen = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), results)
+        raw = self.network.features(seen, dwell_table(self.env.schedule))
+
+        # One pass for each successor: none in most rollouts, and several only where a phase recurs.
+        def ask_next(carry: tuple[Array, Array]) -> Any:
+            values, waiting = carry
+            phase = seen.phase[jnp.argmax(waiting)]
+            params, seat = take((team.weights.params, team.actors.seats), phase)
+            features = seat.obs_moments.standardize(raw) if seat.obs_moments else raw
+            asked = waiting & (seen.phase == phase)
+            worth = self.network.critic(params, features) * reward_unit(seat)
+            return jnp.where(asked, worth, values), waiting & ~asked
+
+        start = jnp.zeros(wanted.size, jnp.float32), wanted.ravel()
+        return jax.lax.while_loop(lambda carry: carry[1].any(), ask_next, start)[0].reshape(wanted.shape)
+
+
+def reward_unit(seat: Seat) -> Float[Array, ""]:
+    """The raw reward that a specialist counts as 1."""
+    return jnp.sqrt(seat.return_moments.variance.value + EPSILON) if seat.return_moments else jnp.float32(1)
+
+
+@stages.register
+def _(architecture: Coordinated, plain: Stage, rollouts: int) -> Plan:
+    passes = budgets.passes(plain, rollouts, least=1, parts="an update of each specialist")
+    if plain.network.reads_budget:
+        raise ValueError(
+            "Coordinated cannot train under a shield, whose bound holds only from its own resets"
+        )
+    options = {"handover_share": architecture.handover_share, "terminal": architecture.terminal}
+    return (Team(**vars(plain) | options | {"updates": passes}),)

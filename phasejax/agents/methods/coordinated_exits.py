@@ -1,0 +1,79 @@
+"""A specialist's episodes: one block that begins where the block before left off, and ends in the next."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from phasejax.core.environment import Environment, State, TimeStep
+from phasejax.core.pytree import Frozen, select, take
+from phasejax.core.spaces import Space
+
+DEPTH = 4
+"""How many of each environment's exits into a block are kept."""
+BLOCK = "coordinated/block"
+"""The entry of `info` that says in which block a step was taken."""
+
+
+class Handovers(Frozen):
+    """The latest physical states in which each block was entered, with the boundary rule applied."""
+
+    physical: Any
+    """Each leaf has the axes [blocks, envs, DEPTH] in front, with the newest first."""
+    filled: Bool[Array, "blocks envs depth"]
+
+    @classmethod
+    def empty(cls, physical: Any, blocks: int, envs: int) -> Self:
+        """`physical` is one state, for its shapes."""
+        slots = blocks, envs, DEPTH
+        blank = jax.tree.map(lambda leaf: jnp.zeros((*slots, *leaf.shape), leaf.dtype), physical)
+        return cls(physical=blank, filled=jnp.zeros(slots, bool))
+
+    def add(self, physical: Any, block: Int[Array, "phases envs"]) -> Self:
+        """Each specialist's exits, less those past the last block. A block has only one predecessor."""
+        env = jnp.arange(block.shape[1])
+
+        def push(kept: Array, new: Array) -> Array:
+            rows = jnp.concatenate([new[:, :, None], kept[block, env, :-1]], 2)
+            return kept.at[block, env].set(rows, mode="drop")
+
+        return jax.tree.map(push, self, self.replace(physical=physical, filled=jnp.ones_like(block, bool)))
+
+
+class Leg(Environment):
+    """One block of `fixed_phase`. Unlike `fix_phase`'s, its last step really crosses into the next block."""
+
+    env: Environment
+    handovers: Handovers
+    share: Float[ArrayLike, ""]
+
+    def __init__(
+        self, env: Environment, phase: Int[Array, ""], handovers: Handovers, share: Float[ArrayLike, ""]
+    ) -> None:
+        timing = {"schedule": env.schedule, "cycles": env.cycles, "fixed_phase": phase}
+        self._assign(env=env.replace(fixed_phase=None), handovers=handovers, share=share, **timing)
+
+    @property
+    def action_space(self) -> Space:
+        return self.env.action_space
+
+    def reset(
+        self, key: PRNGKeyArray, *, offset: Float[ArrayLike, ""] | None = None
+    ) -> tuple[State, TimeStep]:
+        reset_key, draw_key, observe_key = jax.random.split(key, 3)
+        assert self.fixed_phase is not None
+        state, seen = self.env.fix_phase(self.fixed_phase).reset(reset_key, offset=offset)
+        coin, place = jax.random.uniform(draw_key, (2,), jnp.float32)
+        filled = jnp.cumsum(self.handovers.filled[state.block].ravel(), dtype=jnp.int32)
+        slot = jnp.divmod(jnp.argmax(filled > place * filled[-1]), DEPTH)
+        stored = take(self.handovers.physical, (state.block, *slot))
+        physical = select((coin < self.share) & (filled[-1] > 0), stored, state.physical)
+        return state.replace(physical=physical), seen.replace(
+            obs=jnp.asarray(self.env.observe(observe_key, physical, seen.phase), jnp.float32),
+            action_mask=self.env.legal_actions(physical, seen.phase),
+        )
+
+    def step(self, key: PRNGKeyArray, state: State, action: ArrayLike) -> tuple[State, TimeStep]:
+        following, seen = self.env.step(key, state, action)
+        return following, seen.replace(info=seen.info | {BLOCK: state.block})

@@ -1,0 +1,150 @@
+import dataclasses
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import phasejax as pj
+from phasejax.agents.methods.coordinated import reward_unit
+from phasejax.agents.methods.coordinated_exits import Handovers, Leg
+from phasejax.agents.plans import plan
+from phasejax.agents.stage import advance, start
+from phasejax.core import devices
+from phasejax.core.pytree import take
+from phasejax.studies.comparison import matched_courses
+from tests.agents.methods.relay import ROLLOUT, TINY, relay
+
+ORDER, DURATIONS = [0, 1, 0, 2], [3, 2, 4, 3]
+WAGES, GAMMA = np.array([1.0, 30.0, -8.0]), 0.8
+PROBE = TINY.replace(num_envs=8, minibatch_size=64, learning_rate=0.003, gamma=GAMMA)
+
+
+class Wages(pj.Environment):
+    """A step pays the phase's wage, twice over once the boundary rule has run. Actions do nothing."""
+
+    action_space = pj.Discrete(2)
+
+    def initial(self, key, phase):
+        return jnp.float32(1)
+
+    def transition(self, key, physical, action, phase):
+        return pj.Outcome(physical=physical, reward=physical * jnp.asarray(WAGES, jnp.float32)[phase])
+
+    def boundary(self, key, physical, phase):
+        return jnp.float32(2)
+
+    def observe(self, key, physical, phase):
+        return physical[None] + 10.0 * phase
+
+
+class Sowing(pj.Environment):
+    """Sowing in phase 0 costs 0.2 a step. Only the last step's seed survives, to pay 1 a step in phase 1."""
+
+    action_space = pj.Discrete(2)
+
+    def initial(self, key, phase):
+        return jnp.float32(0)
+
+    def transition(self, key, physical, action, phase):
+        sown = jnp.where(phase == 0, action, physical)
+        return pj.Outcome(physical=sown, reward=jnp.where(phase == 0, -0.2 * action, physical))
+
+    def observe(self, key, physical, phase):
+        return physical[None]
+
+
+def entry_values(terminal):
+    """V = r + γᵀ V' for each block, entered through a boundary."""
+    decay = GAMMA ** np.array(DURATIONS)
+    onward = np.roll(np.eye(4), 1, 1) * decay[:, None]
+    onward[-1] *= not terminal
+    return np.linalg.solve(np.eye(4) - onward, 2 * WAGES[ORDER] * (1 - decay) / (1 - GAMMA))
+
+
+@jax.jit
+def trained_team(stage):
+    first = take(start(stage, jnp.zeros(2, jnp.uint32), None), 0)
+    return advance(stage, first, stage.updates).learner
+
+
+def test_the_critics_learn_the_value_of_the_whole_schedule():
+    env = Wages(schedule=pj.Schedule(ORDER, DURATIONS))
+    (stage,) = plan(env, pj.Coordinated(occurrence=True), PROBE, 300 * 3 * 128)
+    table = jnp.array([[3, 4], [2, 0], [3, 0]])
+    assert np.abs(entry_values(True) - entry_values(False)).max() > 15
+    for terminal in (False, True):
+        team = trained_team(stage.replace(terminal=terminal))
+        # With nothing after the last block, the first is never entered through a boundary.
+        for block in range(terminal, 4):
+            phase, (_, seen) = ORDER[block], env.reset(jax.random.key(0))
+            seen = seen.replace(obs=jnp.array([2.0 + 10 * phase]), phase=phase, occurrence=int(block == 2))
+            params, seat = take((team.weights.params, team.actors.seats), phase)
+            features = seat.obs_moments.standardize(stage.network.features(seen, table))
+            value = stage.network.critic(params, features[None])[0] * reward_unit(seat)
+            assert value == pytest.approx(entry_values(terminal)[block], abs=4)
+
+
+def test_a_specialist_pays_for_its_successor_just_before_the_boundary():
+    env = Sowing(schedule=pj.Schedule.cycle(2, 3))
+    run = pj.train(env, pj.Coordinated(), steps=40_000, seeds=2, ppo=PROBE, progress=False)
+    np.testing.assert_allclose(pj.evaluate(env, run.policy).reward_per_step, (3 - 0.2) / 6, rtol=1e-5)
+    assert run.policy[0].act(np.zeros((3, 1)), phase=0, clock=np.arange(3)).tolist() == [0, 0, 1]
+
+
+def test_batched_as_on_an_accelerator_it_gives_the_same_run(monkeypatch):
+    env, options = Sowing(schedule=pj.Schedule.cycle(2, 3)), {"steps": 1024, "ppo": PROBE}
+    alone = pj.train(env, pj.Coordinated(), seeds=2, progress=False, **options)
+    monkeypatch.setattr(devices, "on_cpu", lambda: False)
+    jax.clear_caches()
+    together = jax.vmap(pj.make_train(env, pj.Coordinated(), **options))(
+        jax.vmap(jax.random.key)(jnp.arange(2))
+    )
+    jax.clear_caches()
+    assert together.steps == alone.steps == 1024
+    for ours, theirs in zip(*(jax.tree.leaves(run.policy.params) for run in (together, alone)), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_only_real_exits_are_handed_over_when_the_schedule_plays_once():
+    env = relay(schedule=pj.Schedule(ORDER, DURATIONS, periodic=False), hazard=0.1)
+    (stage,) = plan(env, pj.Coordinated(), TINY, 60 * 3 * ROLLOUT)
+    handovers = trained_team(stage).extras
+    assert handovers.filled.all((1, 2)).tolist() == [False, True, True, True]
+    assert not handovers.filled[0].any()
+    for block in (1, 2, 3):
+        ages, crossed = (handovers.physical[name][block].ravel().tolist() for name in ("age", "boundaries"))
+        histories = {(sum(DURATIONS[block - count : block]), count) for count in range(1, block + 1)}
+        assert set(zip(ages, crossed, strict=True)) <= histories
+    assert handovers.physical["boundaries"].max() > 1
+
+
+@pytest.mark.parametrize("share", [0, 0.25, 1])
+def test_episodes_start_from_their_own_blocks_handovers_or_afresh(share):
+    env = Wages(schedule=pj.Schedule(ORDER, DURATIONS))
+    handovers = Handovers.empty(jnp.float32(0), 4, 2).add(jnp.array([[5.0, 7.0]]), jnp.array([[2, 4]]))
+    leg = Leg(env, jnp.int32(0), handovers, share)
+    states, seen = jax.jit(jax.vmap(leg.reset))(jax.random.split(jax.random.key(0), 4000))
+    first, second = (np.asarray(seen.obs[states.block == block, 0]) for block in (0, 2))
+    assert set(first) == {1}
+    assert set(second) <= {1, 5}
+    assert np.mean(second == 5) == pytest.approx(share, abs=0.03)
+
+
+def test_compare_takes_it_by_name_with_the_same_steps():
+    courses = matched_courses(relay(), {name: name for name in ("shared", "coordinated")}, 5000, 1, TINY, 0)
+    assert courses["coordinated"].architecture == pj.Coordinated()
+    assert {course.steps for course in courses.values()} == {27 * 3 * ROLLOUT}
+
+
+def test_it_survives_json():
+    method = pj.Coordinated(handover_share=1, hidden=[8])
+    assert pj.Coordinated(**json.loads(json.dumps(dataclasses.asdict(method)))) == method
+
+
+def test_bad_input_is_named():
+    with pytest.raises(ValueError, match=r"^handover_share must"):
+        pj.Coordinated(handover_share=1.5)
+    with pytest.raises(ValueError, match="Coordinated needs a single agent"):
+        pj.make_train(pj.envs.Chicken(), pj.Coordinated(), steps=100_000)
