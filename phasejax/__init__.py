@@ -22,6 +22,7 @@ _EXPORTS = {
     "agents.settings": ("PPO",),
     "agents.training": ("make_train", "train"),
     "studies.comparison": ("Study", "compare"),
+    "studies.sweeping": ("sweep",),
     "studies.piloting": ("Pilot", "pilot"),
     "studies.calibration": ("calibrate",),
     "analysis.paired": ("Difference",),

@@ -1,7 +1,6 @@
-"""One run in progress, on the host, and the loop that takes several such runs to their end together."""
+"""One run in progress, on the host, and the step that moves several such runs on together."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -101,37 +100,30 @@ class Course:
         )
 
 
-def finish(
-    courses: Sequence[Course],
-    bar: Progress,
-    *,
-    episodes: int | None = None,
-    stochastic: bool = False,
-    pause: Callable[[], None] = lambda: None,
-    pause_seconds: float = math.inf,
+def proceed(
+    courses: Sequence[Course], bar: Progress, seconds: float, *, episodes: int | None, stochastic: bool
 ) -> None:
-    """Train every course to its end. `pause` is called at least every `pause_seconds`, with all at rest."""
-    elsewhere = bar.done - sum(course.steps_done for course in courses)
-    while active := [course for course in courses if not course.finished]:
-        _begin([course for course in active if course.stops[course.passed].stage == course.started])
-        _train(active, bar, pause_seconds)
-        bar.done = elsewhere + sum(course.steps_done for course in courses)
-        arrived = [
-            course
-            for course in active
-            if all((members.done == course.stops[course.passed].updates).all() for members in course.members)
-        ]
-        scored = [course for course in arrived if course.stops[course.passed].evaluates]
-        pairs = [(course.stage.env, course.policy()) for course in scored]
-        for course, result in zip(
-            scored, evaluate_all(pairs, episodes=episodes, stochastic=stochastic), strict=True
-        ):
-            course.curve.append(np.asarray(result.reward_per_step))
-        for course in arrived:
-            if course.stops[course.passed].updates == course.stage.updates:
-                course.history.append(course.stage_metrics())
-            course.passed += 1
-        pause()
+    """Take every course to its next stop, or as far as `seconds` of training allow."""
+    active = [course for course in courses if not course.finished]
+    elsewhere = bar.done - sum(course.steps_done for course in active)
+    _begin([course for course in active if course.stops[course.passed].stage == course.started])
+    _train(active, bar, seconds)
+    bar.add(elsewhere + sum(course.steps_done for course in active) - bar.done)
+    arrived = [
+        course
+        for course in active
+        if all((members.done == course.stops[course.passed].updates).all() for members in course.members)
+    ]
+    scored = [course for course in arrived if course.stops[course.passed].evaluates]
+    results = evaluate_all(
+        [(c.stage.env, c.policy()) for c in scored], episodes=episodes, stochastic=stochastic
+    )
+    for course, result in zip(scored, results, strict=True):
+        course.curve.append(np.asarray(result.reward_per_step))
+    for course in arrived:
+        if course.stops[course.passed].updates == course.stage.updates:
+            course.history.append(course.stage_metrics())
+        course.passed += 1
 
 
 def begin_seed(

@@ -71,6 +71,19 @@ class Network:
     def reads_phase(self) -> bool:
         return self.architecture.phase if isinstance(self.architecture, Shared) else not self.specialised
 
+    @property
+    def feature_size(self) -> int:
+        step = jnp.zeros(1, jnp.int32)
+        known = {
+            "obs": jnp.zeros((1, self.obs_size)),
+            "budget": step,
+            "phase": step,
+            "clock": step,
+            "occurrence": step,
+        }
+        seen = TimeStep(**known, reward=step, terminated=step, truncated=step, action_mask=None, info={})
+        return jax.eval_shape(self.features, seen, step[None]).shape[-1]
+
     def features(self, seen: TimeStep, dwells: Dwells) -> Float[Array, "*batch features"]:
         """[observation, budget, one-hot phase, clock, one-hot occurrence], or those that it reads."""
         parts = [seen.obs]

@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,11 @@ import jax
 import numpy as np
 
 from phasejax.agents import metrics
-from phasejax.agents.course import Course, finish
+from phasejax.agents.checkpoints import Checkpoints, claim
+from phasejax.agents.course import Course, proceed
 from phasejax.agents.run import Run, metric_steps
 from phasejax.core import checks
+from phasejax.core.compilation import persistent_cache
 from phasejax.core.progress import Progress
 
 METRICS_SECONDS = 10.0
@@ -34,39 +37,40 @@ class Metrics:
 MetricsHook = Callable[[Metrics], object]
 
 
+def progress_of(label: str, courses: Mapping[str, Course], shown: bool) -> Progress:
+    total = sum(course.steps * len(course.seeds) for course in courses.values())
+    return Progress(label, total, shown=checks.flag("progress", shown))
+
+
 def train_all(
     courses: Mapping[str, Course],
+    bar: Progress,
     *,
-    label: str,
     episodes: int | None = None,
     stochastic: bool = False,
-    checkpoint: str | os.PathLike[str] | None,
-    on_metrics: MetricsHook | None,
-    progress: bool,
+    checkpoint: str | os.PathLike[str] | None = None,
+    on_metrics: MetricsHook | None = None,
 ) -> dict[str, Run]:
     if on_metrics is not None and not callable(on_metrics):
         raise TypeError(f"on_metrics must be a function of one Metrics, such as print, not {on_metrics!r}")
-    shown = checks.flag("progress", progress) and jax.process_index() == 0
-    sent = {name: _points_ready(course) for name, course in courses.items()}
-
-    def pause() -> None:
-        if on_metrics is not None and jax.process_index() == 0:
-            for name, course in courses.items():
-                sent[name] = _send(on_metrics, name, course, sent[name])
-
-    total = sum(course.steps * len(course.seeds) for course in courses.values())
-    with Progress(
-        label, total, done=sum(course.steps_done for course in courses.values()), shown=shown
-    ) as bar:
-        seconds = math.inf if on_metrics is None else METRICS_SECONDS
-        finish(
-            list(courses.values()),
-            bar,
-            episodes=episodes,
-            stochastic=stochastic,
-            pause=pause,
-            pause_seconds=seconds,
-        )
+    with ExitStack() as stack:
+        kept = None
+        if checkpoint is not None:
+            stack.enter_context(persistent_cache())
+            folder = stack.enter_context(claim(checkpoint))
+            kept = Checkpoints(folder, courses, {"episodes": episodes, "stochastic": stochastic})
+            kept.resume()
+            bar.skip(sum(course.steps_done for course in courses.values()))
+        sent = {name: _points_ready(course) for name, course in courses.items()}
+        while not all(course.finished for course in courses.values()):
+            seconds = min(
+                kept.seconds_left if kept else math.inf, METRICS_SECONDS if on_metrics else math.inf
+            )
+            proceed(list(courses.values()), bar, seconds, episodes=episodes, stochastic=stochastic)
+            if on_metrics and jax.process_index() == 0:
+                sent = {name: _send(on_metrics, name, course, sent[name]) for name, course in courses.items()}
+            if kept:
+                kept.save_if_due()
     runs = {name: course.run() for name, course in courses.items()}
     for name, run in runs.items():
         _warn_of_divergence(name, run)

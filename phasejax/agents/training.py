@@ -15,7 +15,7 @@ from phasejax.agents.course import Course
 from phasejax.agents.evaluation import is_finite
 from phasejax.agents.plans import plan, steps_of
 from phasejax.agents.run import Run, join_metrics, metric_steps, policy_of, streams
-from phasejax.agents.session import MetricsHook, train_all
+from phasejax.agents.session import MetricsHook, progress_of, train_all
 from phasejax.agents.settings import PPO
 from phasejax.agents.stage import advance, start
 from phasejax.core import checks, devices
@@ -50,9 +50,8 @@ def train(
     """
     course = new_course(env, architecture, steps=steps, seeds=seeds, ppo=ppo, evaluations=evaluations)
     name = type(course.architecture).__name__.lower()
-    return train_all(
-        {name: course}, label="train", checkpoint=checkpoint, on_metrics=on_metrics, progress=progress
-    )[name]
+    with progress_of("train", {name: course}, progress) as bar:
+        return train_all({name: course}, bar, checkpoint=checkpoint, on_metrics=on_metrics)[name]
 
 
 def make_train(

@@ -6,6 +6,7 @@ import time
 from datetime import timedelta
 from typing import Any, Self
 
+import jax
 from rich.console import Console
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -16,9 +17,9 @@ REDRAW_SECONDS, LOG_SECONDS = 0.5, 30.0
 
 
 class Progress:
-    def __init__(self, label: str, total: int, *, done: int = 0, shown: bool = True) -> None:
-        self.label, self.total, self.done = label, total, done
-        self._console = Console(stderr=True) if shown else None
+    def __init__(self, label: str, total: int, *, shown: bool = True) -> None:
+        self.label, self.total, self.done = label, total, 0
+        self._console = Console(stderr=True) if shown and jax.process_index() == 0 else None
         self._display: Any = None
         self._drawn = time.monotonic()
         # The rate counts from the first step, so that compilation does not skew the time left.
@@ -39,6 +40,11 @@ class Progress:
             self._draw()
         if isinstance(self._display, Live):
             self._display.stop()
+
+    def skip(self, steps: int) -> None:
+        """Count work that an earlier run did, and keep it out of the rate."""
+        self.done += steps
+        self._first = self._first and (self._first[0], self._first[1] + steps)
 
     def add(self, steps: int) -> None:
         now = time.monotonic()

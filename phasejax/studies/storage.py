@@ -18,9 +18,14 @@ class Kind(NamedTuple):
     version: int = 1
 
 
+_RESULT = "studies.stored_results:pack", "studies.stored_results:unpack"
 KINDS = {
     "graph": Kind("core.graph:Graph", "certify.storage:pack", "certify.storage:unpack_graph"),
     "certificate": Kind("certify:Certificate", "certify.storage:pack", "certify.storage:unpack_certificate"),
+    "policy": Kind("agents.policy:Policy", *_RESULT),
+    "run": Kind("agents.run:Run", *_RESULT),
+    "study": Kind("studies.study:Study", *_RESULT),
+    "bundle": Kind("certify.runtime.bundle:Bundle", *_RESULT),
 }
 
 
@@ -37,7 +42,10 @@ def save(path: str | os.PathLike[str], item: Any) -> None:
 
 
 def load(path: str | os.PathLike[str], **options: Any) -> Any:
-    """What `save` wrote, on any device. Every hash is checked, and no code in the folder is run."""
+    """What `save` wrote, on any device. Every hash is checked, and no code in the folder is run.
+
+    What was trained with your own network needs it again, as `body=`.
+    """
     stored = storage.read(path, {name: kind.version for name, kind in KINDS.items()})
     kind = KINDS[stored.kind]
     if kind.version > 1:

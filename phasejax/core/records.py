@@ -1,0 +1,82 @@
+"""Nested results as JSON and named arrays, and back. Only listed classes are built, and none of their code runs."""
+
+import dataclasses
+import pkgutil
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from phasejax.core.binding import plain
+
+Arrays = dict[str, np.ndarray]
+
+
+def encode(value: Any, classes: Mapping[str, str], arrays: Arrays, path: str = "") -> Any:
+    """`value` as JSON, with its arrays put in `arrays`. `classes` maps each stored name to "module:Class"."""
+
+    def part(name: Any, item: Any) -> Any:
+        return encode(item, classes, arrays, f"{path}/{name}".lstrip("/"))
+
+    if isinstance(value, np.ndarray | jax.Array):
+        path += "'" * sum(name.rstrip("'") == path for name in arrays)
+        arrays[path] = np.asarray(value)
+        return {"array": path}
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        return {"list" if isinstance(value, list) else "tuple": [part(*entry) for entry in enumerate(value)]}
+    if isinstance(value, Mapping):
+        return {"dict": [[key, part(key, item)] for key, item in value.items()]}
+    kind = type(value)
+    if classes.get(kind.__name__) != f"{kind.__module__}:{kind.__name__}":
+        raise TypeError(f"{path} is a {kind.__name__}, which cannot be saved")
+    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    # A user's own network is code, so it is only described.
+    own = {"body": _describe(fields["body"])} if fields.get("body") is not None else {}
+    return {
+        "record": kind.__name__,
+        "fields": {name: own.get(name) or part(name, item) for name, item in fields.items()},
+    }
+
+
+def decode(stored: Any, classes: Mapping[str, str], arrays: Arrays, own: Sequence[Any]) -> Any:
+    """What `encode` was given. `own` lists the user's networks."""
+
+    def part(item: Any) -> Any:
+        return decode(item, classes, arrays, own)
+
+    match stored:
+        case {"array": name}:
+            return arrays[name]
+        case {"list": items}:
+            return list(map(part, items))
+        case {"tuple": items}:
+            return tuple(map(part, items))
+        case {"dict": pairs}:
+            return {key: part(item) for key, item in pairs}
+        case {"own": name, "fields": fields}:
+            # Of several networks of one class, the one with the same settings.
+            alike = sorted(
+                (body for body in own if _describe(body)["own"] == name),
+                key=lambda body: _describe(body) != stored,
+            )
+            if not alike:
+                raise ValueError(
+                    f"this was trained with your own network, {name} with {fields}; pass it as body="
+                )
+            return alike[0]
+        case {"record": name, "fields": fields}:
+            if name not in classes:
+                raise ValueError(f"this holds a {name}, which this phasejax does not know; upgrade it")
+            record = object.__new__(pkgutil.resolve_name(classes[name]))
+            vars(record).update({field: part(item) for field, item in fields.items()})
+            return record
+    return stored
+
+
+def _describe(body: Any) -> dict[str, Any]:
+    return {"own": type(body).__name__, "fields": plain(body) if dataclasses.is_dataclass(body) else {}}
