@@ -185,10 +185,9 @@ def test_a_successor_that_the_graph_omits_ends_the_certified_part():
 
 def test_shielded_players_train_together_and_can_only_swerve():
     env = pj.shield(CHICKEN, [solve(graph_of(CHICKEN, player), 0.1) for player in (1, 0)])
-    run = pj.train(
-        env, pj.Shared(), steps=512, seeds=1, ppo=pj.PPO(num_envs=4, rollout_steps=64), progress=False
-    )
-    np.testing.assert_array_equal(pj.evaluate(env, run.policy).reward_per_step, [[2, 2]])
+    ppo = pj.PPO(hidden=(8,), num_envs=4, rollout_steps=64)
+    run = pj.train(env, pj.Shared(), steps=512, ppo=ppo, progress=False)
+    assert set(np.ravel(run.metrics["reward_per_step"]).tolist()) == {2}
 
 
 def test_an_infeasible_budget_is_refused_with_the_smallest_that_works():

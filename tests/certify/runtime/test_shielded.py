@@ -110,6 +110,20 @@ def test_a_bundle_refreshed_under_jit_takes_effect_at_a_reset():
     assert not outlived.info["shield_certified"][0, 0]
 
 
+def test_seeds_in_a_batch_each_refresh_their_own_bundle_inside_a_scan():
+    def epoch(env, straight):
+        env = env.refresh({0: bundle(straight=straight)})
+        return env, env.step(KEY, env.reset(KEY)[0], jnp.array([STRAIGHT, SWERVE]))[1].budget[0]
+
+    straight = np.array([[0.01, 0.5, 0.03], [0.07, 0.0, 0.09]])
+    first = shielded()
+    train = jax.vmap(lambda models: jax.lax.scan(epoch, first, models)[1])
+    budgets = jax.jit(train)(np.stack([straight] * 2, axis=-1))
+    np.testing.assert_allclose(
+        budgets, np.where(straight > 0.1, 0.1, (0.1 - straight) / (1 - straight)), 1e-4
+    )
+
+
 def test_an_infeasible_refresh_plays_safest_uncertified_and_never_raises_the_budget():
     env = shielded(TRAP, (0.0, 0.0))
     first = reset(env, KEY)[1]
