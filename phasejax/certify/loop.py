@@ -68,7 +68,16 @@ def settle(
         )
 
     zero = jnp.int32(0)
-    carry = (values, values[:size], zero, zero, zero, jnp.bool(False), jnp.bool(True), jnp.zeros((), int))
+    carry: tuple[Array, ...] = (
+        values,
+        values[:size],
+        zero,
+        zero,
+        zero,
+        jnp.bool(False),
+        jnp.bool(True),
+        jnp.zeros((), int),
+    )
     values, pending, *_, still, updates = jax.lax.while_loop(lambda carry: carry[3] < blocks, update, carry)
     return Settled(values.at[(blocks - 1) * size : -2].set(pending), still, updates)
 
