@@ -77,16 +77,17 @@ class Command:
     """Print one JSON object."""
 
     def run(self) -> int:
-        import phasejax as pj
+        from phasejax import certify
+        from phasejax.studies.storage import save
 
         if self.save is not None:
             storage.check_writable(self.save, "certificate")
         subject, levels = self._subject()
         extras: dict[str, Any] = {}
-        if isinstance(subject, pj.certify.Certificate):
+        if isinstance(subject, certify.Certificate):
             self._refuse(FOR_SOLVING, "a saved certificate, which is rechecked as it is")
             certificate = subject
-            check = pj.certify.validate(certificate.graph, certificate)
+            check = certify.validate(certificate.graph, certificate)
             if check.status != certificate.status:
                 certificate = dataclasses.replace(
                     certificate, status=check.status, reason=check.reason, certificate_inductive=False
@@ -95,7 +96,7 @@ class Command:
             shared: dict[str, Any] = {
                 name: getattr(self, name) for name in ("floor", "mixed", "horizon", "precision")
             }
-            certificate = pj.certify.solve(
+            certificate = certify.solve(
                 subject,
                 self.max_risk,
                 levels=levels,
@@ -104,19 +105,20 @@ class Command:
                 **shared,
             )
             if self.margin:
-                found = pj.certify.margin(subject, levels, self.max_risk, **shared)
+                found = certify.margin(subject, levels, self.max_risk, **shared)
                 extras["margin"] = {
                     name: getattr(found, name) for name in ("lower", "upper", "feasible", "demand")
                 }
         print(_json(certificate, extras) if self.json else _text(certificate, extras))
         if self.save is not None:
-            pj.save(self.save, certificate)
+            save(self.save, certificate)
         return EXIT[certificate.status]
 
     def _subject(self) -> tuple[Any, Any]:
         """A graph or a certificate, and the levels."""
-        import phasejax as pj
+        from phasejax import certify
         from phasejax.envs.games import GAMES
+        from phasejax.studies.storage import load
 
         if self.levels is not None and self.chasers:
             raise ValueError("give --levels or --chasers, not both")
@@ -132,14 +134,14 @@ class Command:
             raise FileNotFoundError(f"{path} does not exist")
         if path.is_dir():
             self._refuse(FOR_GAMES + FOR_MODELS, "a saved folder")
-            saved = pj.load(path)
-            if not isinstance(saved, pj.certify.Graph | pj.certify.Certificate):
+            saved = load(path)
+            if not isinstance(saved, certify.Graph | certify.Certificate):
                 raise ValueError(f"{path} holds a {type(saved).__name__}, not a graph or a certificate")
             return saved, levels
         self._refuse(FOR_GAMES, "a model file")
         if self.unsafe is None:
             raise ValueError("a model file needs --unsafe: the label of the unsafe states, or a condition")
-        return pj.certify.Graph.from_storm(
+        return certify.Graph.from_storm(
             path, unsafe=self.unsafe, constants=self._constants(), chooser=self.chooser
         ), levels
 
