@@ -3,7 +3,7 @@
     python benchmarks/large_graph.py
 
 StagHunt on 5×5 must stay under 8 GB. The two chains have the same states, and one more row each: with two
-successors, or with every state as a successor. Padding every row to that width would take a terabyte.
+successors, or with every state as a successor. Padding every row to that width would take 720 GB.
 """
 
 import concurrent.futures
