@@ -202,8 +202,8 @@ def test_one_very_wide_row_costs_only_its_own_edges():
     )
     solver = bounds.Solver(bounds.Rows.of(graph), dtype=np.float32, mixed=False, ordered=True, gap=0, limit=1)
     assert sum(leaf.size for leaf in jax.tree.leaves(solver.layout)) < 10 * graph.num_edges
-    # The cheapest tenth, with mean 0.05, moves to 1.
-    assert solve(graph, 1.0, radius=0.1).demand == pytest.approx(0.5 + 0.1 * 0.95, abs=1e-4)
+    # Each successor is worth min(1, risk + 0.1), 0.595 on average. The cheapest tenth, at 0.15, goes to 1.
+    assert solve(graph, 1.0, radius=0.1).demand == pytest.approx(0.595 + 0.1 * 0.85, abs=1e-4)
 
 
 def test_a_risk_too_small_for_floating_point_is_not_zero():
