@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from phasejax.core import checks, edges
+from phasejax.core import checks, edges, storm
 from phasejax.core.binding import Binding, digest
 from phasejax.core.edges import MAX_EDGES, MAX_STATES, check_size
 
@@ -103,8 +103,6 @@ class Graph:
         `unsafe` is a label, or a condition such as `'"finished" & x > 2'`. `chooser` says who resolves the
         model's choices: the `"agent"`, who avoids the unsafe states, or the `"opponent"`, who seeks them.
         """
-        from phasejax.core import storm
-
         arrays, binding = storm.read(path, unsafe, constants or {}, chooser)
         return dataclasses.replace(cls.from_edges(**arrays), binding=binding)
 
