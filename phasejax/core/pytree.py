@@ -70,4 +70,5 @@ def select(condition: Bool[Array, "*batch"], if_true: Tree, if_false: Tree) -> T
 
 def take(tree: Tree, index: Any) -> Tree:
     """Index the leading axis of every leaf."""
-    return jax.tree.map(lambda leaf: leaf[index], tree)
+    traced = isinstance(index, jax.core.Tracer)
+    return jax.tree.map(lambda leaf: (jnp.asarray(leaf) if traced else leaf)[index], tree)

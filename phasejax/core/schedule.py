@@ -67,7 +67,7 @@ class Schedule(Frozen):
     @property
     def period(self) -> int:
         """Steps in one pass through the blocks."""
-        return int(np.sum(self.durations))
+        return int(np.asarray(self.durations).sum())
 
     def at(self, time: Any) -> tuple[Int[np.ndarray, "*shape"], Int[np.ndarray, "*shape"]]:
         """The phase and the clock (steps since its block began) at each `time`, on the host.
