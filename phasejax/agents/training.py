@@ -110,7 +110,7 @@ def new_course(
 
 
 def check_seeds(seeds: Seeds) -> tuple[int, ...]:
-    if np.ndim(seeds) == 0 and not isinstance(seeds, range):
+    if not isinstance(seeds, range) and np.ndim(seeds) == 0:
         return tuple(range(checks.whole("seeds (a count, or a list such as [0])", seeds, most=MAX_SEEDS)))
     checks.whole("the number of seeds", len(seeds), most=MAX_SEEDS)  # type: ignore[arg-type]
     listed = tuple(checks.whole("each of seeds", seed, least=0, most=2**32 - 1) for seed in seeds)  # type: ignore[union-attr]

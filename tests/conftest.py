@@ -1,0 +1,36 @@
+import contextlib
+import os
+import shutil
+import tempfile
+
+import pytest
+
+
+def pytest_configure(config):
+    """Workers and child processes share one compilation cache, which lasts as long as the test run."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="phasejax-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+
+
+@pytest.fixture
+def compilations():
+    """A context manager that lists the programs lowered inside it. A cache on disk hides none of them."""
+    import jax
+
+    @contextlib.contextmanager
+    def watch():
+        seen = []
+
+        def listen(event, _, **details):
+            if event.endswith("jaxpr_to_mlir_module_duration"):
+                seen.append(details.get("fun_name"))
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield seen
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+
+    return watch
