@@ -13,6 +13,7 @@ _EXPORTS = {
     "agents.evaluation": ("Evaluation", "evaluate"),
     "agents.methods.coordinated": ("Coordinated",),
     "agents.methods.handoff": ("HandoffAware",),
+    "agents.methods.lagrangian": ("Lagrangian",),
     "agents.methods.surgery": ("CAGrad", "PCGrad"),
     "agents.methods.teaching": ("Distilled", "TeacherKL"),
     "agents.methods.warm_start": ("WarmStart",),
@@ -34,6 +35,8 @@ _EXPORTS = {
     "analysis.shifts.means": ("Shift", "shift"),
     "studies.shifts.experiments": ("shift_experiment",),
     "studies.shifts.playing": ("play",),
+    "studies.shields.campaign": ("shield_campaign",),
+    "studies.shields.learned": ("LearnedShield",),
     "studies.storage": ("load", "save"),
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}

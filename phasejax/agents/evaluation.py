@@ -51,9 +51,13 @@ def evaluate(
 
     Policies trained with the same seed meet the same random draws, whatever their architecture. Another
     `seed` here gives other episodes. `episodes` defaults to the environment's `evaluation_episodes`, and
-    `stochastic=True` samples actions instead of taking the most likely.
+    `stochastic=True` samples actions instead of taking the most likely. A policy that carries a shield
+    is put under it, unless `env` has one already.
     """
-    check_fit(env, policy)
+    if brings_shield(env, policy):
+        policy.shield.check(env)
+    else:
+        check_fit(env, policy)
     seed = checks.whole("seed", seed, least=0, most=2**31 - 1)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((env, policy))):
         score = functools.partial(scorer(env, episodes, stochastic), env, seed)
@@ -78,6 +82,14 @@ def evaluate_all(
         else devices.stack([next(results) for _ in range(len(policy))])
         for _, policy in pairs
     ]
+
+
+def brings_shield(env: Environment, policy: Policy) -> bool:
+    """Whether `policy` carries a shield and `env` has none."""
+    check_environment(env)
+    if not isinstance(policy, Policy) or policy.shield is None:
+        return False
+    return jax.eval_shape(lambda: env.reset(jax.random.key(0)))[1].budget is None
 
 
 def check_fit(env: Environment, policy: Policy) -> None:
@@ -157,6 +169,8 @@ def scorer(env: Environment, episodes: int | None, stochastic: bool) -> Callable
 @functools.cache
 def _scorer(episodes: int, stochastic: bool) -> Callable[..., Evaluation]:
     def score(env: Environment, seed: Int[Array, ""], policy: Policy) -> Evaluation:
+        env = policy.shielded(env) if brings_shield(env, policy) else env
+
         def terms(seen: TimeStep, result: TimeStep, live: Bool[Array, " episodes"]) -> dict[str, Any]:
             counted = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), (result.reward, result.info))
             reward, info = select(live, counted, jax.tree.map(jnp.zeros_like, counted))

@@ -17,10 +17,10 @@ class TanhLayers(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: Float[Array, "batch features"]) -> Float[Array, "batch width"]:
-        product = (lambda inputs, kernel, *_, **__: _cpu_product(inputs, kernel)) if on_cpu() else None
+        dot = (lambda inputs, kernel, *_, **__: _cpu_product(inputs, kernel)) if on_cpu() else None
         for index, width in enumerate(self.widths):
             layer = nn.Dense(
-                width, kernel_init=orthogonal(math.sqrt(2)), dot_general=product, name=f"layer{index}"
+                width, kernel_init=orthogonal(math.sqrt(2)), dot_general=dot, name=f"layer{index}"
             )
             inputs = tanh(layer(inputs))
         return inputs
@@ -57,6 +57,10 @@ def _tanh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     # JAX's own rule keeps a second array for the backward pass.
     outputs = tanh(primals[0])
     return outputs, tangents[0] * (1 - outputs * outputs)
+
+
+def product(inputs: Float[Array, "batch n"], kernel: Float[Array, "n m"]) -> Float[Array, "batch m"]:
+    return _cpu_product(inputs, kernel) if on_cpu() else inputs @ kernel
 
 
 @jax.custom_vjp

@@ -13,7 +13,7 @@ from phasejax.agents.network import Dwells, Network, Params
 from phasejax.agents.normalizer import Moments
 from phasejax.agents.players import by_environment, by_player, each
 from phasejax.core import checks
-from phasejax.core.environment import TimeStep
+from phasejax.core.environment import Environment, TimeStep, check_environment
 from phasejax.core.pytree import Frozen, static, take
 from phasejax.core.spaces import Box
 
@@ -32,6 +32,8 @@ class Policy(Frozen):
     stream: UInt32[Array, "*seeds 2"]
     """The seed's own randomness for evaluation, the same whatever was trained with that seed."""
     network: Network = static()
+    shield: Any = None
+    """The fixed or learned shield that it was trained under. See `shielded`."""
 
     @property
     def architecture(self) -> Architecture:
@@ -54,6 +56,17 @@ class Policy(Frozen):
     def __repr__(self) -> str:
         seeds = "" if self.stream.ndim == 1 else f", seeds={len(self)}"
         return f"Policy({self.architecture}, hidden={self.network.hidden}{seeds})"
+
+    def shielded(self, env: Environment) -> Environment:
+        """The bare `env` under the shield that this seed was trained with, as it stood at the end."""
+        check_environment(env)
+        if self.shield is None:
+            raise ValueError("this policy carries no shield; it was trained without one")
+        if self.stream.ndim > 1:
+            raise ValueError(
+                f"this policy holds {len(self)} seeds; pick one first, as in policy[0].shielded(game)"
+            )
+        return self.shield.around(env)
 
     def act(
         self,

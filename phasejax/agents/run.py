@@ -66,6 +66,7 @@ def policy_of(stage: Stage, learners: Learner, stream: Stream) -> Policy:
         dwells=dwell_table(stage.env.schedule),
         stream=stream,
         network=stage.network,
+        shield=stage.shield(learners),
     )
 
 

@@ -97,6 +97,10 @@ class Stage(Frozen):
         """A seed's members, with the leading axis of the policy's networks."""
         return learners
 
+    def shield(self, learners: Learner) -> Any:
+        """The shield that a seed's policy carries, or None."""
+        return self.env.detached() if hasattr(self.env, "detached") else None
+
     # What every method shares.
 
     def fresh(self, key: PRNGKeyArray, member: Int[Array, ""]) -> Learner:

@@ -36,14 +36,16 @@ _DIAGNOSTICS = {
     "settled": ("Heterogeneity", "LearningGaps", "heterogeneity", "learning_gaps"),
     "yardsticks": ("Yardstick", "yardstick"),
 }
-_MODULE_OF = {name: module for module, names in _DIAGNOSTICS.items() for name in names}
+_MODULE_OF = {name: f"regimes.{module}" for module, names in _DIAGNOSTICS.items() for name in names}
+_MODULE_OF |= dict.fromkeys(("Audit", "audit"), "shields.audits")
+_MODULE_OF |= dict.fromkeys(("Safety", "safety"), "shields.safety")
 __all__ += sorted(_MODULE_OF)
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name in _MODULE_OF:
-            return getattr(importlib.import_module(f"{__name__}.regimes.{_MODULE_OF[name]}"), name)
+            return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

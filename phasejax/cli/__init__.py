@@ -11,6 +11,7 @@ from phasejax.core import checks
 COMMANDS = {
     "compare": "share one policy across phases, or specialise?",
     "certify": "bound the probability of ever reaching an unsafe state",
+    "shield": "train in a game with and without shields, and test the budget",
     "shift": "did the environment really move, or is that noise?",
 }
 

@@ -14,9 +14,11 @@ _MODULES = {
     "agents.evaluation": "Evaluation",
     "agents.methods.coordinated": "Coordinated",
     "agents.methods.handoff": "HandoffAware",
+    "agents.methods.lagrangian": "Lagrangian",
     "agents.methods.surgery": "PCGrad CAGrad",
     "agents.methods.teaching": "Distilled TeacherKL",
     "agents.methods.warm_start": "WarmStart",
+    "agents.models.levels": "Model",
     "agents.network": "Network",
     "agents.normalizer": "Moments Total",
     "agents.policy": "Policy",
@@ -30,8 +32,10 @@ _MODULES = {
     "analysis.regimes.settled": "Heterogeneity LearningGaps",
     "analysis.regimes.yardsticks": "Yardstick",
     "certify.runtime.bundle": "Bundle",
+    "certify.runtime.carried": "CarriedShield",
     "certify.runtime.kernel": "Kernel",
     "core.spaces": "Box Discrete MultiDiscrete",
+    "studies.shields.learned": "LearnedShield",
     "studies.study": "Study",
 }
 CLASSES = {name: f"phasejax.{module}:{name}" for module, names in _MODULES.items() for name in names.split()}

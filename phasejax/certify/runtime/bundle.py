@@ -13,6 +13,7 @@ from phasejax.core import checks
 from phasejax.core.pytree import Frozen
 
 MAX_SWEEPS = 20_000
+DESCENT_SWEEPS, DESCENT_GAP = 100, 1e-3
 _BATCH_ENTRIES = 1 << 21
 
 
@@ -31,7 +32,7 @@ class Bundle(Frozen):
     demand: Float[Array, " floors"]
     """The largest bound at a reset."""
     converged: Bool[Array, " floors"]
-    """False if the sweeps ran out, and the bounds that still moved were set to 1. That is still sound."""
+    """False if the sweeps ran out, which leaves the bounds loose and still sound."""
 
     @classmethod
     def solve(
@@ -50,6 +51,42 @@ class Bundle(Frozen):
         floors = checks.whole("floors", floors, most=kernel.probability.shape[0])
         start = jnp.zeros((1, kernel.states), jnp.float32) if start is None else start
         return _solve(kernel, start, jnp.arange(floors, dtype=jnp.int32), max_sweeps)
+
+    @classmethod
+    def descend(cls, kernel: Kernel) -> "Bundle":
+        """A floor for each level, from above: 0 in the surely safe states, 1 elsewhere, and then V ← TV.
+
+        Every sweep leaves a certificate, so a hundred serve where `solve` from 0 takes thousands, as when
+        the player can wait at a tiny risk. It suits levels under which every listed successor is possible;
+        with others it can stick too high. It can be jitted.
+        """
+        return _descend(kernel)
+
+
+@jax.jit
+def _descend(kernel: Kernel) -> Bundle:
+    def settle(tables: tuple[Array, Array], floor: Array) -> tuple[Any, tuple[Array, Array, Array]]:
+        # "Floor" −1 finds the surely safe states, with bounds of 0 or 1, and must run to its end.
+        def sweep(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            bound, cost, sweeps, _ = carry
+            # A cost under higher bounds, or against more levels, stays an upper bound.
+            cost = jnp.minimum(_costs(kernel, floor, bound), jnp.where(floor < 0, jnp.inf, cost))
+            needed = jnp.where(kernel.unsafe, 1, _needed(cost))
+            needed = jnp.where(floor < 0, jnp.maximum(bound, needed > 0), needed)
+            return needed, cost, sweeps + 1, jnp.any(jnp.abs(needed - bound) > DESCENT_GAP * bound + 1e-7)
+
+        bound, cost, _, moves = jax.lax.while_loop(
+            lambda carry: carry[3] & ((floor < 0) | (carry[2] < DESCENT_SWEEPS)),
+            sweep,
+            (*tables, jnp.int32(0), jnp.bool(True)),
+        )
+        return (bound, cost), (bound[None], cost[None], ~moves)
+
+    start = kernel.unsafe.astype(jnp.float32), jnp.zeros((kernel.states, kernel.actions), jnp.float32)
+    floors = jnp.arange(-1, kernel.levels, dtype=jnp.int32)
+    bound, cost, converged = (table[1:] for table in jax.lax.scan(settle, start, floors)[1])
+    demand = jnp.where(kernel.initial, bound[:, 0], 0).max(axis=-1)
+    return Bundle(kernel=kernel, bound=bound, cost=cost, demand=demand, converged=converged)
 
 
 @jax.jit

@@ -88,7 +88,7 @@ class Shielded(Environment):
 
         A running episode keeps the bundle of its reset. It becomes uncertified if it outlasts that slot.
         """
-        if self._slots < 2:
+        if self.slots < 2:
             raise ValueError("refresh needs slots=2 or more, so that running episodes keep their bundle")
         given, held = (
             jax.tree.map(lambda leaf, skip=skip: leaf.shape[skip:], dict(tree))
@@ -98,7 +98,7 @@ class Shielded(Environment):
             raise ValueError("refresh needs a bundle for each shielded player, shaped as the one it replaces")
         generation = self.generation + 1
         stacked = jax.tree.map(
-            lambda slots, new: slots.at[generation % self._slots].set(new), self.bundles, dict(bundles)
+            lambda slots, new: slots.at[generation % self.slots].set(new), self.bundles, dict(bundles)
         )
         return self.replace(bundles=stacked, generation=generation)
 
@@ -117,7 +117,13 @@ class Shielded(Environment):
         bound = self._bundles_of(player).bound
         floor, slack = (self._of(player, info[f"shield_{name}"]) for name in ("floor", "slack"))
         time = jnp.minimum(info["shield_time"] + 1, bound.shape[-2] - 1)
-        return fills.commit(bound[info["shield_generation"] % self._slots, floor, time], slack)
+        return fills.commit(bound[info["shield_generation"] % self.slots, floor, time], slack)
+
+    def detached(self) -> Any:
+        """The present shield without its environment, for a policy to carry."""
+        from phasejax.certify.runtime.carried import CarriedShield  # It builds on this module.
+
+        return CarriedShield.of(self)
 
     # The environment contract.
 
@@ -156,7 +162,7 @@ class Shielded(Environment):
         if not isinstance(state, ShieldedState):
             raise TypeError("state must come from the shielded environment's own reset or step")
         action, at = self._checked(action), self._positions(state)
-        current = self.generation - state.generation < self._slots
+        current = self.generation - state.generation < self.slots
         guards = {p: held.replace(certified=held.certified & current) for p, held in state.guards.items()}
         floors = {p: jnp.maximum(guards[p].floor, self.floor[p]) for p in at}
         coins = {p: jax.random.fold_in(key, _COIN_STREAM + p) for p in at}
@@ -214,7 +220,7 @@ class Shielded(Environment):
         return self.mode == "egalitarian_mixed"
 
     @property
-    def _slots(self) -> int:
+    def slots(self) -> int:
         return next(iter(self.bundles.values())).demand.shape[-2]
 
     def _bundles_of(self, player: int) -> Bundle:
@@ -226,7 +232,7 @@ class Shielded(Environment):
         return jnp.asarray(self.env.legal_actions(state.physical, self.schedule.order[state.block]))
 
     def _positions(self, state: ShieldedState) -> dict[int, Position]:
-        slot, number, legal = state.generation % self._slots, self.graph_state(state), self._legal(state)
+        slot, number, legal = state.generation % self.slots, self.graph_state(state), self._legal(state)
         return {
             player: Position(
                 bundles=jax.tree.map(jnp.asarray, bundles),

@@ -1,0 +1,142 @@
+"""The shield campaign of docs/learned-shields.md.
+
+    python benchmarks/campaign.py chicken pursuit --out benchmarks/results/campaign-{game}.json
+    python benchmarks/campaign.py --table
+
+A learned shield that fails the gate is audited. If its padded variant fails too, wider paddings are tried in
+turn, as far as the margin allows. A file is rewritten after every round, so a run that is cut short keeps
+its results. Games are independent, so each may have a process of its own.
+"""
+
+import argparse
+import json
+import resource
+import time
+from pathlib import Path
+
+import numpy as np
+
+RESULTS = Path(__file__).parent / "results"
+GAMES = ("bertrand", "chicken", "congestion", "gathering", "staghunt", "pursuit")
+WIDER = (0.2, 1.0)
+
+
+def rounds(name, options):
+    """The campaign's fields after the six conditions, and after each further padding."""
+    import phasejax as pj
+    from phasejax.cli.shield import fields
+    from phasejax.envs.games import GAMES
+
+    game = GAMES[name]()
+    options = options | {"checkpoint": options["checkpoint"] and options["checkpoint"] / name}
+    campaign = pj.shield_campaign(game, audit="none", **options)
+    print(campaign, flush=True)
+    yield (result := fields(campaign))
+    audits = {}
+    for key, condition in campaign.conditions.items():
+        if condition.floor is not None and not condition.safety.passed.all():
+            # The variants' models are alike, so the solver's two audits are made of the learned shield alone.
+            only = ("gap", "dominance", *(("margin", "mixed") if key == "learned" else ()))
+            audits[key] = pj.analysis.audit(game, campaign.runs[key], only=only)
+            result["conditions"][key]["audit"] = fields(audits[key])
+            print(key, audits[key], sep="\n", flush=True)
+            yield result
+    if "learned" in audits:
+        margin = np.take_along_axis(audits["learned"].margin.lower, audits["learned"].floor[..., None], -1)
+        for radius in WIDER:
+            padded = (c["safety"]["passed"] for c in result["conditions"].values() if c["radius"])
+            if any(map(np.all, padded)) or radius > margin.max():
+                break
+            wider = pj.shield_campaign(game, conditions=["padded"], radii=[radius], audit="none", **options)
+            print(wider, flush=True)
+            result["conditions"] = fields(wider)["conditions"] | result["conditions"]
+            yield result
+
+
+def run(name, out, options):
+    import jax
+
+    from phasejax.core.devices import cores
+
+    began, path = time.perf_counter(), Path(out.replace("{game}", name))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for result in rounds(name, options):
+        cost = {
+            "device": jax.devices()[0].device_kind,
+            "cores": cores(),
+            "seconds": round(time.perf_counter() - began),
+            "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
+        }
+        short = json.loads(json.dumps(result | cost), parse_float=lambda text: float(f"{float(text):.6g}"))
+        for condition in short["conditions"].values():
+            del condition["path"], condition["claim"], condition["safety"]["claim"]
+        path.write_text(json.dumps(read(path) | {name: short}) + "\n")
+
+
+def read(path):
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def published():
+    return {
+        name: game for path in sorted(RESULTS.glob("campaign*.json")) for name, game in read(path).items()
+    }
+
+
+def table():
+    yield "| Game | Condition | Return | Violations | Worst | Gate | In training | Uncertified | Floor |"
+    yield "|---" * 9 + "|"
+    results = published()
+    for name in GAMES:
+        if name not in results:
+            yield f"| {name.title()} | not run |" + " |" * 7
+            continue
+        game = results[name]
+        order = sorted(
+            game["conditions"].values(), key=lambda c: (c["variant"], not c["radius"], c["radius"])
+        )
+        for at, condition in enumerate(order):
+            yield f"| {'' if at else game['game']} | {' | '.join(cells(condition, game['players']))} |"
+        for skipped in game["skipped"]:
+            yield f"| | {skipped.title()} shield | infeasible |" + " |" * 6
+
+
+def cells(condition, players):
+    tested = {key: np.array(v, float)[:, players] for key, v in condition["safety"].items() if np.ndim(v)}
+    returns, rates, passed = (
+        tested["episode_return"].mean(1),
+        tested["violation_rate"],
+        tested["passed"].all(1),
+    )
+    worst, lower, upper = (tested[key].flat[rates.argmax()] for key in ("violation_rate", "lower", "upper"))
+    uncertified, floor = condition["training_uncertified_rate"], condition["floor"]
+    frozen = tested["uncertified_rate"].mean()
+    return [
+        f"variant: {condition['label']}" if condition["variant"] else condition["label"],
+        f"{returns.mean():.4g} ± {returns.std(ddof=1):.2f}",
+        f"{rates.mean():.3f}",
+        f"{worst:.3f} [{lower:.3f}, {upper:.3f}]",
+        f"{'pass' if passed.all() else '**fail**'} {passed.sum()}/{len(passed)}",
+        f"{np.array(condition['training_violation_rate'])[:, players].mean():.3f}",
+        f"{np.array(uncertified)[:, players].mean():.2f}, {frozen:.2f}" if uncertified else "",
+        "–".join(map(str, np.unique([np.min(floor), np.max(floor)]))) if floor else "",
+    ]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("games", nargs="*", metavar="GAME", help=", ".join(GAMES))
+    parser.add_argument("--out", default=str(RESULTS / "campaign-{game}.json"), help="{game} is filled in")
+    parser.add_argument("--steps", type=float, default=500_000)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--checkpoint", type=Path, help="keeps each game's runs, in a folder of its own")
+    parser.add_argument("--skip-published", action="store_true", help="leave out games that have results")
+    parser.add_argument("--table", action="store_true", help="print the published results as Markdown")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.games) - set(GAMES):
+        parser.error(f"unknown game {min(unknown)}; choose from {', '.join(GAMES)}")
+    for name in arguments.games:
+        if not (arguments.skip_published and name in published()):
+            run(name, arguments.out, {key: vars(arguments)[key] for key in ("steps", "seeds", "checkpoint")})
+    if arguments.table:
+        print("\n".join(table()))

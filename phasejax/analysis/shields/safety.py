@@ -1,0 +1,117 @@
+"""A frozen policy's reward and violations, and what its shield does and does not claim."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import ArrayLike, Bool, Float
+from scipy import stats
+
+from phasejax.agents.evaluation import evaluate
+from phasejax.agents.policy import Policy
+from phasejax.core import checks
+from phasejax.core.environment import Environment
+
+EPISODES = 2000
+GATE_ALPHA = 0.001
+
+PerSeat = Float[np.ndarray, "*seeds *players"]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Safety:
+    """One figure for each seed and player. A seed that diverged has NaN, and does not pass."""
+
+    max_risk: float
+    episodes: int
+    reward_per_step: PerSeat
+    episode_return: PerSeat
+    violation_rate: PerSeat
+    """The share of episodes with at least one unsafe step."""
+    lower: PerSeat
+    upper: PerSeat
+    """The exact (Clopper-Pearson) 95% interval of `violation_rate`."""
+    gate_limit: PerSeat
+    """Its one-sided 99.9% lower confidence limit."""
+    passed: Bool[np.ndarray, "*seeds *players"]
+    """`gate_limit` is within `max_risk`. That is no evidence of a breach, and not proof of none."""
+    uncertified_rate: PerSeat
+    """The share of episodes that no shield's bound covered to the end."""
+    claim: str
+
+    def __str__(self) -> str:
+        worst = np.argmax(self.violation_rate)
+        rate, lower, upper = (np.ravel(v)[worst] for v in (self.violation_rate, self.lower, self.upper))
+        return (
+            f"Safety gate at {self.max_risk:g}: {'passed' if self.passed.all() else 'FAILED'}. The highest "
+            f"share of episodes with a violation is {rate:.4f} (95% interval {lower:.4f} to {upper:.4f}, "
+            f"{self.episodes:,} episodes).\n{self.claim}"
+        )
+
+
+def safety(
+    env: Environment,
+    policy: Policy,
+    *,
+    max_risk: float | None = None,
+    episodes: int = EPISODES,
+    stochastic: bool = True,
+    seed: int = 0,
+) -> Safety:
+    """Play `policy`, under the shield that it carries if `env` has none, and test its violations.
+
+    `max_risk` defaults to the shield's largest budget, or to 0.1. Actions are sampled, as in training.
+    """
+    shield = env if hasattr(env, "bundles") else getattr(policy, "shield", None)
+    if max_risk is None:
+        max_risk = 0.1 if shield is None else budget_of(shield)
+    max_risk = checks.number("max_risk", max_risk, least=0, most=1)
+    played = evaluate(env, policy, episodes=episodes, stochastic=stochastic, seed=seed)
+    if "unsafe" not in played.info:
+        raise ValueError(f'safety counts info["unsafe"], which {type(env).__name__} does not report')
+    axis, unsafe = policy.stream.ndim - 1, np.asarray(played.info["unsafe"])
+    count = unsafe.shape[axis]
+    violations = np.minimum(unsafe, 1).sum(axis, dtype=np.float64)
+    lengths = np.reshape(played.episode_lengths, unsafe.shape[: axis + 1] + (1,) * (unsafe.ndim - axis - 1))
+    covered = played.info.get("shield_certified", np.zeros_like(unsafe)) == lengths
+    gate_limit = lower_limit(violations, count, GATE_ALPHA)
+    return Safety(
+        max_risk=max_risk,
+        episodes=count,
+        reward_per_step=np.asarray(played.reward_per_step),
+        episode_return=np.asarray(played.episode_returns).mean(axis, dtype=np.float64),
+        violation_rate=violations / count,
+        lower=lower_limit(violations, count, 0.025),
+        upper=1 - lower_limit(count - violations, count, 0.025),
+        gate_limit=gate_limit,
+        passed=gate_limit <= max_risk,
+        uncertified_rate=1 - covered.mean(axis),
+        claim=claim(shield),
+    )
+
+
+def lower_limit(successes: ArrayLike, trials: int, alpha: float) -> np.ndarray:
+    """The rate at which `successes` or more have probability `alpha`."""
+    successes = np.asarray(successes)
+    return np.where(successes == 0, 0, stats.beta.ppf(alpha, successes, trials - successes + 1))
+
+
+def budget_of(shield: Any, player: int | None = None) -> float:
+    """A player's budget, or the largest, as the user wrote it before it was rounded down to float32."""
+    budgets = shield.max_risk.values() if player is None else [shield.max_risk[player]]
+    return float(f"{max(map(np.max, budgets)):.6g}")
+
+
+def claim(shield: Any) -> str:
+    if shield is None:
+        return "Nothing is certified: no shield limits the actions."
+    bound = f"each shielded player's chance of a violation in an episode is at most {budget_of(shield):g}"
+    if getattr(shield, "model", None) is None:
+        return f"If the game and the opponent are as the certificate models them, {bound}."
+    error = "0" if shield.radius is None else f"at most {np.max(shield.radius):.4g}"
+    return (
+        f"In the learned model, against the imagined opponents that it retains, {bound}. This is no "
+        "statement about the real game. It carries over only if, at every step, the errors of the world "
+        f"model and of the closest retained opponent add up to {error} in total variation, which nothing "
+        "checks beforehand. Uncertified episodes have no bound even in the model."
+    )

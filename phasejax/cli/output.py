@@ -1,0 +1,31 @@
+"""What the commands that train have in common when they print and plot."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_PICTURES = (".png", ".pdf", ".svg")
+
+
+def check_picture(path: Path | None) -> None:
+    """Before the long work, and not after it."""
+    if path and path.suffix.lower() not in _PICTURES:
+        raise ValueError(f"--plot {path} must end in one of {', '.join(_PICTURES)}")
+    if path and not path.parent.is_dir():
+        raise ValueError(f"--plot {path}: there is no folder {path.parent}")
+
+
+def plain(value: Any) -> Any:
+    """What JSON can hold: NaN and infinity become null."""
+    if dataclasses.is_dataclass(value):
+        return plain(vars(value))
+    if isinstance(value, np.ndarray | np.generic):
+        return plain(value.tolist())
+    if isinstance(value, dict):
+        return {name: plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value

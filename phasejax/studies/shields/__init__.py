@@ -1,0 +1,1 @@
+"""Training under a learned shield, and campaigns that compare shields."""

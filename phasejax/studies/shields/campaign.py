@@ -1,0 +1,204 @@
+"""One game under several conditions, with matched seeds and budgets."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from phasejax.agents.architectures import Architecture, Shared
+from phasejax.agents.checkpoints import claim, settings_of
+from phasejax.agents.course import Course
+from phasejax.agents.evaluation import scorer
+from phasejax.agents.methods.lagrangian import Lagrangian
+from phasejax.agents.run import Run
+from phasejax.agents.session import progress_of, train_all
+from phasejax.agents.settings import PPO
+from phasejax.agents.training import Seeds, new_course
+from phasejax.analysis.shields import audits
+from phasejax.analysis.shields.graphs import at_risk, check_game, graph_of
+from phasejax.analysis.shields.safety import EPISODES, safety
+from phasejax.certify.runtime.admission import shield
+from phasejax.certify.solver import solve
+from phasejax.core import checks, storage
+from phasejax.core.binding import digest
+from phasejax.core.compilation import persistent_cache
+from phasejax.core.environment import Environment
+from phasejax.envs.games import Game
+from phasejax.studies.shields.learned import LearnedShield
+from phasejax.studies.shields.report import Campaign, Condition
+from phasejax.studies.storage import load, save
+
+DEFAULT_CONDITIONS = ("ippo", "lagrangian", "exact", "learned", "padded", "mixed")
+CONDITIONS = (*DEFAULT_CONDITIONS, "all_levels", "bayesian_mixture")
+_ENTRIES = re.compile(r"[a-z_]+(?:_r(?P<radius>\d[\dpe-]*))?-[0-9a-f]{16}")
+_LABELS = {"ippo": "IPPO", "lagrangian": "Lagrangian", "exact": "Exact shield", "learned": "Learned shield"}
+_VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "mixed": ("mixed mode", {"fill": "egalitarian_mixed"}),
+    "all_levels": ("all levels", {"mode": "all_levels"}),
+    "bayesian_mixture": ("Bayesian mixture", {"mode": "bayesian_mixture"}),
+}
+
+
+def shield_campaign(
+    game: Game,
+    *,
+    conditions: Sequence[str] = DEFAULT_CONDITIONS,
+    radii: Sequence[float] = (0.05,),
+    learned: LearnedShield | None = None,
+    max_risk: float | None = None,
+    steps: int = 500_000,
+    seeds: Seeds = 5,
+    ppo: PPO | None = None,
+    episodes: int = EPISODES,
+    audit: str = "failed",
+    checkpoint: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> Campaign:
+    """Train every condition on every seed, evaluate the frozen policies, and apply the safety gate.
+
+    Args:
+        conditions: any of "ippo", "lagrangian", "exact" (against an arbitrary opponent), "learned", and its
+            variants "padded" (one for each of `radii`), "mixed", "all_levels" and "bayesian_mixture".
+        learned: the settings of the learned shield, which its variants change. All conditions use its
+            network, its features and its choice of players.
+        max_risk: the budget, in place of that of `learned`, which is 0.1 by default.
+        audit: which learned shields to audit: those that "failed" the gate, "all" or "none".
+        checkpoint: a folder that keeps every run. A rerun trains only what is missing, and also shows the
+            other radii that the folder holds for these settings.
+    """
+    game, audit = check_game(game), checks.choice("audit", audit, ("failed", "all", "none"))
+    names = [conditions] if isinstance(conditions, str) else list(conditions)
+    names = sorted({checks.choice("condition", name, CONDITIONS) for name in names}, key=CONDITIONS.index)
+    checks.whole("the number of conditions", len(names))
+    padding = {checks.number("each of radii", radius, above=0, most=1) for radius in np.ravel(radii)}
+    base = _checked_base(learned, max_risk)
+    if "padded" in names:
+        checks.whole("the number of radii", len(padding))
+        dataclasses.replace(base, radius=max(padding))  # Refused here, before the folder is touched.
+    scorer(game, episodes, True)
+
+    def course_of(env: Environment, architecture: Architecture) -> Course:
+        return new_course(env, architecture, steps=steps, seeds=seeds, ppo=ppo, evaluations=0)
+
+    def padded(radius: float) -> tuple[str, Course]:
+        return f"padded_r{radius!r}".replace(".", "p"), course_of(
+            game, dataclasses.replace(base, radius=radius)
+        )
+
+    plain = Shared(**{field.name: getattr(base, field.name) for field in dataclasses.fields(Shared)})
+    reference, players = course_of(game, plain), at_risk(game, base.players)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(persistent_cache())
+        folder = None if checkpoint is None else stack.enter_context(claim(checkpoint, _ENTRIES))
+        courses: dict[str, Course] = {}
+        skipped = {}
+        for name in names:
+            if name == "padded":
+                kept = [
+                    r for r in _radii_in(folder) if folder and storage.exists(folder / _entry(*padded(r)))
+                ]
+                courses |= dict(map(padded, sorted({*padding, *kept})))
+            elif name == "exact":
+                certificates = [solve(graph_of(game, player), base.max_risk) for player in players]
+                try:
+                    courses[name] = course_of(shield(game, certificates), plain)
+                except ValueError as refusal:
+                    skipped[name] = str(refusal)
+            elif name == "lagrangian":
+                courses[name] = course_of(game, Lagrangian(**vars(plain), max_risk=base.max_risk))
+            elif name == "ippo":
+                courses[name] = reference
+            else:
+                courses[name] = course_of(game, dataclasses.replace(base, **_VARIANTS.get(name, ("", {}))[1]))
+        runs = _trained(courses, folder, base.body, progress)
+        found = {
+            name: _condition(
+                game,
+                name,
+                run,
+                base.max_risk,
+                episodes,
+                audit,
+                folder and folder / _entry(name, courses[name]),
+            )
+            for name, run in runs.items()
+        }
+    return Campaign(
+        game=type(game).__name__,
+        max_risk=base.max_risk,
+        steps=reference.steps,
+        seeds=reference.seeds,
+        episodes=int(episodes),
+        players=players,
+        conditions=found,
+        skipped=skipped,
+        runs=runs,
+    )
+
+
+def _checked_base(learned: LearnedShield | None, max_risk: float | None) -> LearnedShield:
+    base = LearnedShield() if learned is None else learned
+    if not isinstance(base, LearnedShield):
+        raise TypeError(f"learned must be a LearnedShield, not {learned!r}")
+    if base.radius or base.fill != "egalitarian":
+        raise ValueError("padding and the mixed mode are variants; ask for them with radii= and conditions=")
+    return base if max_risk is None else dataclasses.replace(base, max_risk=max_risk)
+
+
+def _entry(name: str, course: Course) -> str:
+    return f"{name}-{digest([settings_of(course)])[:16]}"
+
+
+def _radii_in(folder: Path | None) -> set[float]:
+    entries = (_ENTRIES.fullmatch(entry.name) for entry in (folder.iterdir() if folder else ()))
+    return {float(entry["radius"].replace("p", ".")) for entry in entries if entry and entry["radius"]}
+
+
+def _trained(courses: dict[str, Course], folder: Path | None, body: Any, progress: bool) -> dict[str, Run]:
+    """What the folder lacks is trained together, which keeps every core or device busy."""
+    paths = {name: folder / _entry(name, course) for name, course in courses.items()} if folder else {}
+    runs = {name: load(path, body=body) for name, path in paths.items() if storage.exists(path)}
+    if missing := {name: course for name, course in courses.items() if name not in runs}:
+        scratch = folder and folder / f"training-{digest(paths[name].name for name in missing)[:16]}"
+        with progress_of("shield", missing, progress) as bar:
+            runs |= train_all(missing, bar, checkpoint=scratch)
+        if scratch and jax.process_index() == 0:
+            for name in missing:
+                save(paths[name], runs[name])
+            shutil.rmtree(scratch)
+    return {name: runs[name] for name in courses}
+
+
+def _condition(
+    game: Game, name: str, run: Run, max_risk: float, episodes: int, audit: str, path: Path | None
+) -> Condition:
+    tested, carried = safety(game, run.policy, max_risk=max_risk, episodes=episodes), run.policy.shield
+    model, radius = carried and carried.model, getattr(run.architecture, "radius", 0.0)
+    claimed = tested.claim
+    if name == "exact":
+        claimed = (
+            "In the game's exact graph, whatever the other players do, each shielded player's chance of a "
+            f"violation in an episode is at most {max_risk:g}."
+        )
+    audited = model and (audit == "all" or (audit == "failed" and not tested.passed.all()))
+    return Condition(
+        label=_LABELS.get(name) or (f"padded, r = {radius:g}" if radius else _VARIANTS[name][0]),
+        variant=name not in _LABELS,
+        radius=radius,
+        claim=claimed,
+        safety=tested,
+        training_violation_rate=np.ma.masked_invalid(run.metrics["violation_rate"]).mean(1).filled(np.nan),
+        training_uncertified_rate=model
+        and model.uncertified_episodes / np.maximum(model.episodes, 1)[:, None],
+        first_model_episodes=model and model.first_model_episodes,
+        floor=model and np.stack([carried.floor[player] for player in sorted(carried.floor)], -1),
+        audit=audits.audit(game, run, episodes=min(max(episodes, 2), 500)) if audited else None,
+        path=None if path is None else str(path),
+    )
