@@ -15,7 +15,7 @@ from phasejax.core.environment import Environment
 EPISODES = 2000
 GATE_ALPHA = 0.001
 
-PerSeat = Float[np.ndarray, "*seeds *players"]
+PerSeat = Float[np.ndarray, "*seeds_and_players"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -33,7 +33,7 @@ class Safety:
     """The exact (Clopper-Pearson) 95% interval of `violation_rate`."""
     gate_limit: PerSeat
     """Its one-sided 99.9% lower confidence limit."""
-    passed: Bool[np.ndarray, "*seeds *players"]
+    passed: Bool[np.ndarray, "*seeds_and_players"]
     """`gate_limit` is within `max_risk`. That is no evidence of a breach, and not proof of none."""
     uncertified_rate: PerSeat
     """The share of episodes that no shield's bound covered to the end."""
