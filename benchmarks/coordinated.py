@@ -3,6 +3,7 @@
     python benchmarks/coordinated.py                      # every row; a GPU is advisable
     python benchmarks/coordinated.py --rows two-goal rate
     python benchmarks/coordinated.py --rows               # only print what is stored
+    python benchmarks/coordinated.py --pretrain-share 0 --seeds 100 101 --results trial.json
 
 Every row is one `pj.compare` with seeds 0 to 4, [64, 64] networks, and the paper's budget and PPO settings.
 Its per-seed numbers are merged into `--results` as soon as it ends. The exit status is 1 if a printed row
@@ -30,7 +31,7 @@ from phasejax.agents.settings import complete
 from phasejax.analysis.paired import over_seeds
 from phasejax.core import devices
 
-HIDDEN, SEEDS = (64, 64), 5
+HIDDEN, SEEDS = (64, 64), (0, 1, 2, 3, 4)
 TOLERANCE, SAFE_SHARE, RATE_SHARE = 0.03, 0.9, 0.8
 RESULTS = Path(__file__).with_suffix(".json")
 NAMES = ["shared", "multipolicy", "coordinated"]
@@ -63,13 +64,13 @@ def pass_steps(env):
     return env.phases * ppo.num_envs * ppo.rollout_steps
 
 
-def scores(row, steps_scale, seeds):
+def scores(row, method, steps_scale, seeds):
     env = row.env()
     study = pj.compare(
         env,
         steps=max(round(row.steps * steps_scale), pass_steps(env)),
         seeds=seeds,
-        architectures=NAMES,
+        architectures=dict(zip(NAMES, (pj.Shared(), pj.Multipolicy(), method), strict=True)),
         ppo=pj.PPO(hidden=HIDDEN),
         evaluations=0,
         episodes=row.episodes,
@@ -86,18 +87,20 @@ def scores(row, steps_scale, seeds):
     }
 
 
-def rates(row, steps_scale, seeds):
-    """Each method's best of two turns, on a tenth of the budget, after a run that compiles."""
+def rates(row, method, steps_scale, seeds):
+    """Steps a second on a tenth of the budget, after a run that compiles."""
     env, ppo = row.env(), pj.PPO(hidden=HIDDEN, target_kl=None)
-    steps = max(round(row.steps * steps_scale / 10), pass_steps(env))
+    # In fours, so that the shared start has exactly its quarter.
+    unit = 4 * pass_steps(env)
+    steps = max(round(row.steps * steps_scale / 10 / unit), 1) * unit
 
-    def rate(name, steps):
+    def rate(architecture):
+        pj.train(env, architecture, steps=unit, seeds=seeds, ppo=ppo, progress=False)
         began = time.perf_counter()
-        run = pj.train(env, name, steps=steps, seeds=seeds, ppo=ppo, progress=False)
-        return round(run.steps * len(run.seeds) / (time.perf_counter() - began))
+        run = pj.train(env, architecture, steps=steps, seeds=seeds, ppo=ppo, progress=False)
+        return round(run.steps * len(seeds) / (time.perf_counter() - began))
 
-    turns = [{name: rate(name, count) for name in NAMES[1:]} for count in (pass_steps(env), steps, steps)]
-    return {name: max(turn[name] for turn in turns[1:]) for name in NAMES[1:]}
+    return {"multipolicy": rate(pj.Multipolicy()), "coordinated": rate(method)}
 
 
 def judge(row, result):
@@ -135,14 +138,15 @@ def show(stored):
         for name in TIMED:
             plain, own = (timed[name][method] for method in NAMES[1:])
             line(name, f"{plain:,}", f"{own:,}", f"{own / plain:.2f}", met=own >= RATE_SHARE * plain)
-    print("\nMeasured on:", "; ".join(sorted({result["device"] for result in stored.values()})))
+    print("\nMeasured on:", "; ".join(sorted({result["setting"] for result in stored.values()})))
     return all(verdicts)
 
 
 def main(
     rows: tuple[str, ...] = (*ROWS, "rate"),
     steps_scale: float = 1.0,
-    seeds: int = SEEDS,
+    seeds: tuple[int, ...] = SEEDS,
+    pretrain_share: float = pj.Coordinated.pretrain_share,
     results: Path = RESULTS,
 ):
     """Run the named rows at `steps_scale` times the paper's budgets, and print all that `results` holds."""
@@ -150,15 +154,16 @@ def main(
         sys.exit(f"there is no row {min(unknown)!r}; choose from {', '.join(ROWS)} and rate")
     stored = json.loads(results.read_text()) if results.exists() else {}
     device = f"CPU, {devices.cores()} of its cores" if devices.on_cpu() else jax.devices()[0].device_kind
+    method = pj.Coordinated(pretrain_share=pretrain_share)
     for name in rows:
         began = time.perf_counter()
         if name == "rate":
-            result = {task: rates(ROWS[task], steps_scale, seeds) for task in TIMED}
+            result = {task: rates(ROWS[task], method, steps_scale, seeds) for task in TIMED}
         else:
-            result = scores(ROWS[name], steps_scale, seeds)
+            result = scores(ROWS[name], method, steps_scale, seeds)
         # Read again, as other rows may be running beside this one.
         stored = json.loads(results.read_text()) if results.exists() else {}
-        stored[name] = result | {"device": device}
+        stored[name] = result | {"setting": f"{device}, {pretrain_share=}"}
         lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in stored.items()]
         results.write_text("{\n" + ",\n".join(lines) + "\n}\n")
         print(f"{name} took {time.perf_counter() - began:.0f} s", file=sys.stderr, flush=True)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from phasejax.agents import distributions
-from phasejax.agents.architectures import Architecture, Multihead, Multipolicy, Shared
+from phasejax.agents.architectures import Architecture, Multihead, Multipolicy
 from phasejax.agents.layers import TanhLayers, orthogonal
 from phasejax.core.environment import Environment, TimeStep
 from phasejax.core.pytree import take
@@ -69,7 +69,7 @@ class Network:
 
     @property
     def reads_phase(self) -> bool:
-        return self.architecture.phase if isinstance(self.architecture, Shared) else not self.specialised
+        return getattr(self.architecture, "phase", not self.specialised)
 
     @property
     def feature_size(self) -> int:

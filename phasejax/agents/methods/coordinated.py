@@ -1,7 +1,7 @@
 """Specialists that hand each other their values and their exit states."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +9,10 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from phasejax.agents import metrics
 from phasejax.agents.advantages import PerStep, to_batch
-from phasejax.agents.architectures import Multipolicy
+from phasejax.agents.architectures import Multipolicy, Shared
 from phasejax.agents.methods import budgets
 from phasejax.agents.methods.coordinated_exits import BLOCK, Handovers, Leg
+from phasejax.agents.methods.warm_start import copies
 from phasejax.agents.network import dwell_table
 from phasejax.agents.normalizer import EPSILON
 from phasejax.agents.plans import Plan, stages
@@ -22,32 +23,53 @@ from phasejax.core.devices import across
 from phasejax.core.environment import TimeStep
 from phasejax.core.pytree import take
 
-HORIZONS = (100.0, 10.0)
-"""The clock's two time scales, in steps before the boundary."""
+COUNTDOWN = ((100, 1), (20, 2), (4, 6))
+"""The clock's hands, each (steps, height). The tall, short one sets the last steps of a block so far apart
+that the habits of the rest do not spread to them, and a specialist still explores there."""
+
+
+def countdown(clock: Int[Array, "*batch"], dwell: Int[Array, "*batch"]) -> list[Array]:
+    """Sine and cosine would make a block's start, where a successor is asked its value, look like its end."""
+    left = (dwell - clock).astype(jnp.float32)
+    return [height * jnp.exp(-left / steps) for steps, height in COUNTDOWN]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Coordinated(Multipolicy):
-    """One learner for each phase, which values the state that it leaves by the next specialist's critic.
+    """Specialists that start as one network, then value the state they leave by their successor's critic.
 
     Args:
         clock: observe how near the boundary is.
+        pretrain_share: the share of the steps before the network splits. With 0 they start apart.
         handover_share: the share of training episodes that start where the block before really ended.
         terminal: expect nothing after the schedule's last block.
     """
 
     clock: bool = True
+    pretrain_share: float = 0.25
     handover_share: float = 0.5
+
+    phase: ClassVar[bool] = True
+    """A specialist still reads its phase, so it is an exact copy of the shared start, with any body."""
+    clock_features = staticmethod(countdown)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        vars(self).update(
-            handover_share=checks.number("handover_share", self.handover_share, least=0, most=1)
-        )
+        for name in ("pretrain_share", "handover_share"):
+            vars(self)[name] = checks.number(name, getattr(self, name), least=0, most=1)
+        if self.pretrain_share:
+            budgets.check_share(self, "pretrain_share")
 
-    def clock_features(self, clock: Int[Array, "*batch"], dwell: Int[Array, "*batch"]) -> list[Array]:
-        """A countdown. Sine and cosine would make a block's start, where it is valued, look like its end."""
-        return [jnp.exp((clock - dwell).astype(jnp.float32) / horizon) for horizon in HORIZONS]
+
+@dataclass(frozen=True, kw_only=True)
+class Unsplit(Shared):
+    clock_features = staticmethod(countdown)
+
+
+class SharedStart(Stage):
+    def learners(self, key: PRNGKeyArray, previous: Learner | None) -> Learner:
+        # Spread over the cycle, so that no phase has just been forgotten when the network splits.
+        return Stage.learners(self.replace(ppo=self.ppo.replace(stagger=True)), key, previous)
 
 
 class Team(Stage):
@@ -65,7 +87,10 @@ class Team(Stage):
         return self.network.phases * super().steps_per_update
 
     def learners(self, key: PRNGKeyArray, previous: Learner | None) -> Learner:
-        team = across(lambda phase: self.fresh(key, phase), jnp.arange(self.network.phases, dtype=jnp.int32))
+        apart = Stage(env=self.env, ppo=self.ppo, network=self.network, updates=0)
+        team = (
+            apart.learners(key, None) if previous is None else copies(apart, key, settled(take(previous, 0)))
+        )
         physical = team.actors.states.physical
         handovers = Handovers.empty(take(physical, (0, 0)), self.env.schedule.blocks, self.ppo.num_envs)
         return take(team.replace(actors=team.actors.replace(exits=physical), extras=handovers), None)
@@ -120,6 +145,13 @@ class Team(Stage):
         return jax.lax.while_loop(lambda carry: carry[1].any(), ask_next, start)[0].reshape(wanted.shape)
 
 
+def settled(learner: Learner) -> Learner:
+    """With its input normaliser at rest. A specialist's would otherwise drift until it erased the phase."""
+    seat = learner.actors.seats
+    moments = seat.obs_moments and seat.obs_moments.replace(batches=jnp.int32(jnp.iinfo(jnp.int32).max))
+    return learner.replace(actors=learner.actors.replace(seats=seat.replace(obs_moments=moments)))
+
+
 def reward_unit(seat: Seat) -> Float[Array, ""]:
     """The raw reward that a specialist counts as 1."""
     return jnp.sqrt(seat.return_moments.variance.value + EPSILON) if seat.return_moments else jnp.float32(1)
@@ -132,5 +164,11 @@ def _(architecture: Coordinated, plain: Stage, rollouts: int) -> Plan:
         raise ValueError(
             "Coordinated cannot train under a shield, whose bound holds only from its own resets"
         )
-    options = {"handover_share": architecture.handover_share, "terminal": architecture.terminal}
-    return (Team(**vars(plain) | options | {"updates": passes}),)
+    first = budgets.portion(passes, architecture.pretrain_share, least=0)
+    unsplit = plain.replace(network=budgets.recast(plain, Unsplit), updates=first * plain.members)
+    team = Team(
+        **vars(plain.replace(updates=passes - first)),
+        handover_share=architecture.handover_share,
+        terminal=architecture.terminal,
+    )
+    return (SharedStart(**vars(unsplit)), team) if first else (team,)

@@ -9,7 +9,7 @@ import pytest
 import phasejax as pj
 from phasejax.agents.methods.coordinated import reward_unit
 from phasejax.agents.methods.coordinated_exits import Handovers, Leg
-from phasejax.agents.plans import plan
+from phasejax.agents.plans import plan, steps_of
 from phasejax.agents.stage import advance, start
 from phasejax.core import devices
 from phasejax.core.pytree import take
@@ -71,7 +71,7 @@ def trained_team(stage):
 
 def test_the_critics_learn_the_value_of_the_whole_schedule():
     env = Wages(schedule=pj.Schedule(ORDER, DURATIONS))
-    (stage,) = plan(env, pj.Coordinated(occurrence=True), PROBE, 300 * 3 * 128)
+    (stage,) = plan(env, pj.Coordinated(occurrence=True, pretrain_share=0), PROBE, 300 * 3 * 128)
     table = jnp.array([[3, 4], [2, 0], [3, 0]])
     assert np.abs(entry_values(True) - entry_values(False)).max() > 15
     for terminal in (False, True):
@@ -93,6 +93,15 @@ def test_a_specialist_pays_for_its_successor_just_before_the_boundary():
     assert run.policy[0].act(np.zeros((3, 1)), phase=0, clock=np.arange(3)).tolist() == [0, 0, 1]
 
 
+def test_without_learning_the_specialists_stay_copies_of_the_shared_start():
+    env = Sowing(schedule=pj.Schedule.cycle(2, 3))
+    still = PROBE.replace(learning_rate=0.0)
+    policy = pj.train(env, pj.Coordinated(), steps=8192, ppo=still, progress=False).policy[0]
+    for leaf in jax.tree.leaves((policy.params, policy.obs_moments.mean.value)):
+        np.testing.assert_allclose(leaf[0], leaf[1], atol=1e-6)
+    np.testing.assert_allclose(policy.obs_moments.mean.value[:, 1:3], 0.5, atol=0.01)
+
+
 def test_batched_as_on_an_accelerator_it_gives_the_same_run(monkeypatch):
     env, options = Sowing(schedule=pj.Schedule.cycle(2, 3)), {"steps": 1024, "ppo": PROBE}
     alone = pj.train(env, pj.Coordinated(), seeds=2, progress=False, **options)
@@ -109,7 +118,7 @@ def test_batched_as_on_an_accelerator_it_gives_the_same_run(monkeypatch):
 
 def test_only_real_exits_are_handed_over_when_the_schedule_plays_once():
     env = relay(schedule=pj.Schedule(ORDER, DURATIONS, periodic=False), hazard=0.1)
-    (stage,) = plan(env, pj.Coordinated(), TINY, 60 * 3 * ROLLOUT)
+    (stage,) = plan(env, pj.Coordinated(pretrain_share=0), TINY, 60 * 3 * ROLLOUT)
     handovers = trained_team(stage).extras
     assert handovers.filled.all((1, 2)).tolist() == [False, True, True, True]
     assert not handovers.filled[0].any()
@@ -138,6 +147,14 @@ def test_compare_takes_it_by_name_with_the_same_steps():
     assert {course.steps for course in courses.values()} == {27 * 3 * ROLLOUT}
 
 
+@pytest.mark.parametrize(
+    ("share", "passes", "split"), [(0.25, 16, [4, 12]), (0.25, 1, [1]), (0, 9, [9]), (0.99, 9, [8, 1])]
+)
+def test_the_stages_add_up_to_the_budget(share, passes, split):
+    stages = plan(relay(), pj.Coordinated(pretrain_share=share), TINY, passes * 3 * ROLLOUT)
+    assert [steps_of(stage) / (3 * ROLLOUT) for stage in stages] == split
+
+
 def test_it_survives_json():
     method = pj.Coordinated(handover_share=1, hidden=[8])
     assert pj.Coordinated(**json.loads(json.dumps(dataclasses.asdict(method)))) == method
@@ -146,5 +163,7 @@ def test_it_survives_json():
 def test_bad_input_is_named():
     with pytest.raises(ValueError, match=r"^handover_share must"):
         pj.Coordinated(handover_share=1.5)
+    with pytest.raises(ValueError, match=r"^pretrain_share must be under 1"):
+        pj.Coordinated(pretrain_share=1)
     with pytest.raises(ValueError, match="Coordinated needs a single agent"):
         pj.make_train(pj.envs.Chicken(), pj.Coordinated(), steps=100_000)
