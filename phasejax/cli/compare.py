@@ -2,18 +2,14 @@
 
 import dataclasses
 import json
-import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from phasejax.cli.output import check_picture, plain
 from phasejax.cli.worlds import World
 
 if TYPE_CHECKING:
     from phasejax.studies.study import Study
-
-_PICTURES = (".png", ".pdf", ".svg")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,10 +49,7 @@ class Command(World):
     """Show no progress."""
 
     def run(self) -> int:
-        if self.plot and self.plot.suffix.lower() not in _PICTURES:
-            raise ValueError(f"--plot {self.plot} must end in one of {', '.join(_PICTURES)}")
-        if self.plot and not self.plot.parent.is_dir():
-            raise ValueError(f"--plot {self.plot}: there is no folder {self.plot.parent}")
+        check_picture(self.plot)
         if self.pilot is not None and (self.no_explain or self.architectures != Command.architectures):
             raise ValueError("--pilot makes its own study; leave out --architectures and --no-explain")
         from phasejax.agents.settings import PPO
@@ -85,7 +78,7 @@ class Command(World):
         else:
             advice = pilot(self.build(), share=self.pilot, **options)
             study, text, fields = advice.study, str(advice), vars(advice) | {"study": _fields(advice.study)}
-        print(json.dumps(_plain(fields), indent=2) if self.json else text)
+        print(json.dumps(plain(fields), indent=2) if self.json else text)
         if self.plot:
             study.plot(self.plot)
         return 0
@@ -94,16 +87,3 @@ class Command(World):
 def _fields(study: "Study") -> dict[str, Any]:
     names = "environment verdict best seeds_needed seeds steps alpha baseline diverged scores differences"
     return {name: getattr(study, name) for name in [*names.split(), "explanation", "yardstick"]}
-
-
-def _plain(value: Any) -> Any:
-    """What JSON can hold: NaN and infinity become null."""
-    if dataclasses.is_dataclass(value):
-        return _plain(vars(value))
-    if isinstance(value, np.ndarray | np.generic):
-        return _plain(value.tolist())
-    if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    return None if isinstance(value, float) and not math.isfinite(value) else value
