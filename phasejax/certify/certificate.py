@@ -6,7 +6,8 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Float
 
-from phasejax.certify.report import describe
+from phasejax.certify.report import describe, statements
+from phasejax.core import markup
 from phasejax.core.binding import digest
 from phasejax.core.graph import Graph
 
@@ -17,7 +18,8 @@ Status = Literal["certified", "certified_on_declared_reset_support", "infeasible
 class Certificate:
     """Under `policy`, the probability of reaching an unsafe state from state s is at most `upper[s]`.
 
-    No policy does better than `lower[s]`. The arrays are read-only NumPy arrays; `print` gives a report.
+    No policy does better than `lower[s]`, unless it randomises and `mixed` is false. The arrays are read-only
+    NumPy arrays; `print` gives a report.
     """
 
     status: Status
@@ -66,6 +68,9 @@ class Certificate:
 
     def __str__(self) -> str:
         return describe(self)
+
+    def _repr_html_(self) -> str:
+        return markup.table((), statements(self))
 
 
 # Saved files hold this hash, so the list is part of their format.

@@ -1,19 +1,27 @@
 """Says in plain words what a certificate claims and what it assumes."""
 
 import decimal
+import json
 import textwrap
 from typing import Any
 
 import numpy as np
 
 
-def rounded(value: float, *, up: bool) -> str:
-    """Seven digits, rounded away from the true value, so that a printed bound is still a bound."""
-    context = decimal.Context(prec=7, rounding=decimal.ROUND_CEILING if up else decimal.ROUND_FLOOR)
+def rounded(value: float, *, up: bool, digits: int = 7) -> str:
+    """Rounded away from the true value, so that a printed bound is still a bound."""
+    context = decimal.Context(prec=digits, rounding=decimal.ROUND_CEILING if up else decimal.ROUND_FLOOR)
     return f"{float(context.create_decimal(repr(float(value)))):.7g}"
 
 
 def describe(certificate: Any) -> str:
+    return "\n".join(
+        textwrap.fill(text, 100, initial_indent=f"{name:<9}", subsequent_indent=" " * 9)
+        for name, text in statements(certificate)
+    )
+
+
+def statements(certificate: Any) -> list[tuple[str, str]]:
     graph = certificate.graph
     who = "the player" if graph.binding is None else f"player {graph.binding.player}"
     when = (
@@ -28,20 +36,28 @@ def describe(certificate: Any) -> str:
         )
     else:
         claim = f"None at this budget: {certificate.reason}."
+    demand = high if low == high else f"between {low} and {high}"
     flags = ("solver_converged", "certificate_inductive", "reset_feasible")
-    lines = [
+    return [
         ("Status", certificate.status),
         ("Graph", repr(graph)[len("Graph(") : -1]),
+        *_reading(graph.binding),
+        ("Unsafe", f"{len(graph.unsafe):,} of the states"),
         ("Budget", repr(certificate.max_risk)),
-        ("Demand", high if low == high else f"between {low} and {high}"),
+        ("Demand", demand if certificate.certificate_inductive else "not established"),
         ("Claim", claim),
         *(("" if index else "Assumes", line) for index, line in enumerate(_assumptions(certificate))),
         ("Checks", ", ".join(f"{flag}={getattr(certificate, flag)}" for flag in flags)),
     ]
-    return "\n".join(
-        textwrap.fill(text, 100, initial_indent=f"{name:<9}", subsequent_indent=" " * 9)
-        for name, text in lines
-    )
+
+
+def _reading(binding: Any) -> list[tuple[str, str]]:
+    """How a model file was read. The claim turns on who chooses."""
+    if binding is None or not binding.name.endswith(" model"):
+        return []
+    given = json.loads(binding.parameters)
+    constants = "".join(f", {name}={value}" for name, value in given["constants"].items())
+    return [("Model", f"the {given['chooser']} makes the choices{constants}; unsafe is {given['unsafe']}")]
 
 
 def _assumptions(certificate: Any) -> list[str]:
@@ -49,7 +65,7 @@ def _assumptions(certificate: Any) -> list[str]:
     if not widest:
         dynamics = "The graph's probabilities are the true ones."
     else:
-        reach = f"its own radius ({widest:g} at most)" if np.ndim(certificate.radius) else f"{widest:g}"
+        reach = f"its own radius ({widest!r} at most)" if np.ndim(certificate.radius) else repr(widest)
         dynamics = (
             f"Each step's true law is on the listed successors, and within {reach} of the model's in "
             "total variation."

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from phasejax.certify.certificate import Certificate
-from phasejax.certify.solver import Problem, solve
+from phasejax.certify.solver import Problem
 from phasejax.core import checks
 from phasejax.core.graph import Graph
 
@@ -45,7 +45,7 @@ def margin(
     Each end is proved by a solve. Radii at which the solver cannot decide stay inside the bracket.
     """
     tolerance = checks.number("tolerance", tolerance, least=1e-12, most=1)
-    problem = Problem(graph, max_risk, levels, mixed=mixed, horizon=horizon, precision=precision)
+    problem = Problem(graph, max_risk, levels, mixed, horizon, precision)
     nominal = best = problem.certificates([0.0], [floor])[0][0]
 
     @functools.cache
@@ -103,22 +103,14 @@ def pure_against_mixed(
 ) -> PureAgainstMixed:
     """Solve with pure and with randomised actions, and bound what randomising gains."""
     pure, mixed = (
-        solve(
-            graph,
-            max_risk,
-            levels=levels,
-            floor=floor,
-            radius=radius,
-            mixed=randomise,
-            horizon=horizon,
-            precision=precision,
-        )
+        Problem(graph, max_risk, levels, randomise, horizon, precision).certificates([radius], [floor])[0][0]
         for randomise in (False, True)
     )
     difference = float(np.max(pure.upper - mixed.lower))
+    gains = mixed.certificate_inductive and mixed.demand < pure.demand_lower
     return PureAgainstMixed(
         pure=pure,
         mixed=mixed,
         difference=min(float(np.nextafter(difference, 1)), 1.0) if difference else 0.0,
-        mixed_only=(mixed.demand, pure.demand_lower) if mixed.demand < pure.demand_lower else None,
+        mixed_only=(mixed.demand, pure.demand_lower) if gains else None,
     )

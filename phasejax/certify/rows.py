@@ -139,7 +139,8 @@ class Rows:
             first_edge=offsets(width.repeat(count)),
             successor=(listed % states).astype(np.int32)[repeated],
             blend=blend,
-            roundings=int(self.replies.max() + self.width.max()) + 6,
+            # The count is compiled in, so small games share one.
+            roundings=max(int(self.replies.max() + self.width.max()) + 6, 16),
         )
 
     @property
@@ -179,6 +180,8 @@ class Rows:
         leaving[loops] = 0
         mass = np.add.reduceat(leaving, self.first_edge[:-1])[row]
         stays = mass < 1e-200
+        if self.blend is not None:  # Scaling would magnify a product that was raised to keep it positive.
+            stays |= np.logical_or.reduceat((leaving > 0) & (leaving < 1e-200), self.first_edge[:-1])[row]
         leaving[loops[stays]] = probability[loops[stays]]
         row, mass = row[~stays], mass[~stays]
         # A power of two, so that this adds no rounding.

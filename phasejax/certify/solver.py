@@ -13,7 +13,7 @@ from phasejax.certify.bounds import Bounds, Case, Solver, within
 from phasejax.certify.certificate import Certificate, sealed
 from phasejax.certify.report import rounded
 from phasejax.certify.rows import Rows
-from phasejax.certify.validator import broken_inequality
+from phasejax.certify.validator import broken_graph, broken_inequality
 from phasejax.core import checks
 from phasejax.core.graph import Graph
 
@@ -44,16 +44,7 @@ def solve(
     The bounds are sound however the solver stops. It has converged when they are within the relative `gap`
     in every state. `precision` is "float64" where the device has it, and otherwise "float32".
     """
-    problem = Problem(
-        graph,
-        max_risk,
-        levels,
-        mixed=mixed,
-        horizon=horizon,
-        gap=gap,
-        max_sweeps=max_sweeps,
-        precision=precision,
-    )
+    problem = Problem(graph, max_risk, levels, mixed, horizon, precision, gap, max_sweeps)
     return problem.certificates([radius], [floor])[0][0]
 
 
@@ -74,16 +65,7 @@ def solve_batch(
 
     `floors` defaults to all of them. No state's upper bound is higher at a higher floor.
     """
-    problem = Problem(
-        graph,
-        max_risk,
-        levels,
-        mixed=mixed,
-        horizon=horizon,
-        gap=gap,
-        max_sweeps=max_sweeps,
-        precision=precision,
-    )
+    problem = Problem(graph, max_risk, levels, mixed, horizon, precision, gap, max_sweeps)
     every = range(1 if problem.levels is None else len(problem.levels))
     return problem.certificates(
         _listed("radii", radii), _listed("floors", every if floors is None else floors)
@@ -104,17 +86,18 @@ class Problem:
         graph: Graph,
         max_risk: float,
         levels: ArrayLike | None,
-        *,
-        mixed: bool = False,
-        horizon: int | None = None,
+        mixed: bool,
+        horizon: int | None,
+        precision: str | None,
         gap: float = 1e-6,
         max_sweeps: int = 100_000,
-        precision: str | None = None,
     ) -> None:
         if not isinstance(graph, Graph):
             raise TypeError(
                 f"graph must be a Graph, such as game.graph(player=0), not {type(graph).__name__}"
             )
+        if reason := broken_graph(graph):
+            raise ValueError(reason)
         self.graph, self.mixed = graph, checks.flag("mixed", mixed)
         self.max_risk = checks.number("max_risk", max_risk, least=0, most=1)
         self.horizon = (

@@ -72,7 +72,11 @@ def solving_order(
     links = csr_array((np.ones(len(source)), target.copy(), starts), shape=(len(states),) * 2)
     links.sum_duplicates()
     count, component = csgraph.connected_components(links, connection="strong")
-    key = (_heights(component[source], component[target], count) * count + np.arange(count))[component]
+    above, below = component[source], component[target]
+    # SciPy numbers a component after those that it reaches, but does not promise to. Lower bounds need that.
+    if np.any(above < below):
+        return states, np.zeros_like(component)
+    key = (_heights(above, below, count) * count + np.arange(count))[component]
     sizes = np.bincount(component)
     # SciPy's depth-first search takes time in the square of a state's successors.
     if sizes.max() < len(states) // 2 or np.diff(links.indptr).max() > _WIDEST_SEARCH:
@@ -96,10 +100,10 @@ def _finishing_times(links: csr_array, root: int) -> Int[np.ndarray, " states"]:
 
 
 def _heights(above: np.ndarray, below: np.ndarray, count: int) -> Int[np.ndarray, " components"]:
-    """Longest paths, as shortest ones: SciPy numbers a component after those that it reaches.
+    """Longest paths, as shortest ones. A component's number is above those of all that it reaches.
 
     With length 2 (above − below) − 1 for each link, and 2 c from the root to component c, a path of h links
-    that ends in c has length 2 c − h. Were the numbering another, the order would be slower, not wrong.
+    that ends in c has length 2 c − h.
     """
     between = np.flatnonzero(above > below)
     above, below, every = above[between], below[between], np.arange(count, dtype=np.int32)

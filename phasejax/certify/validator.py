@@ -8,21 +8,34 @@ own error, and every other state is settled in rationals.
 import dataclasses
 from collections import defaultdict
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from phasejax.certify.certificate import Certificate, Status, fingerprint
-from phasejax.core.edges import MASS_TOLERANCE, name_row
+from phasejax.core.edges import MASS_TOLERANCE, missing_row, name_row
 from phasejax.core.graph import Graph
 
 _WIDE = np.longdouble
 _EDGES_AT_ONCE = 1 << 20
+_KINDS: dict[str, Any] = {
+    **dict.fromkeys(("lower", "upper", "policy"), np.ndarray),
+    **dict.fromkeys(("levels", "upper_by_time"), np.ndarray | None),
+    **dict.fromkeys(("demand", "demand_lower", "max_risk"), float | int),
+    "radius": float | int | np.ndarray,
+    "floor": int | np.integer,
+    "horizon": int | np.integer | None,
+    "mixed": bool | np.bool_,
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Validation:
-    """True if the certificate's upper bound holds on the graph, and its status follows from its bounds."""
+    """True if the certificate's upper bound holds on the graph, and its status follows from its bounds.
+
+    That is not yet a verdict of safety: `status` may be `infeasible`.
+    """
 
     valid: bool
     status: Status
@@ -38,9 +51,15 @@ def validate(graph: Graph, certificate: Certificate) -> Validation:
     if not isinstance(graph, Graph) or not isinstance(certificate, Certificate):
         kinds = f"{type(graph).__name__} and {type(certificate).__name__}"
         raise TypeError(f"validate takes a Graph and a Certificate, not {kinds}")
-    for check in (_subject, _rows, _settings, broken_inequality, _claims, _hashes):
-        if reason := check(graph, certificate):
-            return Validation(valid=False, status="invalid", reason=reason)
+    if reason := (
+        _subject(graph, certificate)
+        or broken_graph(graph)
+        or _settings(graph, certificate)
+        or broken_inequality(graph, certificate)
+        or _claims(graph, certificate)
+        or _hashes(graph, certificate)
+    ):
+        return Validation(valid=False, status="invalid", reason=reason)
     return Validation(valid=True, status=certificate.status, reason=certificate.reason)
 
 
@@ -64,22 +83,30 @@ def _name(graph: Graph, row: int | np.integer) -> str:
     return name_row(graph.row_state[row], graph.row_action[row], graph.row_opponent[row])
 
 
-def _rows(graph: Graph, certificate: Certificate) -> str | None:
+def broken_graph(graph: Graph) -> str | None:
+    """The first way in which the arrays are not a graph, in words. `dataclasses.replace` checks nothing."""
     start, edges = graph.row_start, len(graph.successor)
     sizes = {len(graph.row_state), len(graph.row_action), len(graph.row_opponent), len(start) - 1}
     if (
         len(sizes) > 1
         or start[0]
         or not start[-1] == edges == len(graph.probability)
+        or not edges
         or np.diff(start).min() < 1
     ):
         return "the graph's rows do not account for its edges"
+    if graph.probability.dtype != np.float64:
+        return f"the graph's probabilities must be float64, not {graph.probability.dtype}"
+    if not len(graph.initial):
+        return "the graph lists no reset"
     for listed in (graph.row_state, graph.unsafe, graph.initial):
         if np.any((listed < 0) | (listed >= graph.num_states)):
             return "the graph lists a state that is out of range"
     steps = [np.diff(column) for column in (graph.row_state, graph.row_action, graph.row_opponent)]
     if np.any(np.where(steps[0] != 0, steps[0], np.where(steps[1] != 0, steps[1], steps[2])) <= 0):
         return "the graph's rows are out of order"
+    if reason := missing_row(graph.row_state, graph.row_action, graph.row_opponent):
+        return reason
     wrong = ~(graph.probability >= 0) | (graph.successor < 0) | (graph.successor >= graph.num_states)
     if wrong.any():
         row = np.searchsorted(start, wrong.argmax(), side="right") - 1
@@ -92,6 +119,11 @@ def _rows(graph: Graph, certificate: Certificate) -> str | None:
 
 def _settings(graph: Graph, certificate: Certificate) -> str | None:
     states, horizon, levels = graph.num_states, certificate.horizon, certificate.levels
+    for name, kinds in _KINDS.items():
+        if not isinstance(value := getattr(certificate, name), kinds):
+            return f"{name} cannot be a {type(value).__name__}"
+    if horizon is None and certificate.upper_by_time is not None:
+        return "upper_by_time is given, but there is no horizon"
     steps = () if horizon is None else (horizon,)
     shapes = {
         "lower": (states,),
@@ -103,10 +135,10 @@ def _settings(graph: Graph, certificate: Certificate) -> str | None:
     if horizon is not None:
         shapes["upper_by_time"] = (horizon + 1, states)
     if levels is not None:
-        shapes["levels"] = (len(levels), states, graph.num_opponent_actions)
+        shapes["levels"] = (*levels.shape[:1], states, graph.num_opponent_actions)
     for name, shape in shapes.items():
         array = np.asarray(getattr(certificate, name))
-        if array.shape != shape or array.dtype.kind not in "iuf":
+        if array.shape != shape or not np.can_cast(array.dtype, float):
             return f"{name} must be numbers of shape {shape} for this graph, not of shape {array.shape}"
         if name == "policy" and not certificate.mixed:
             continue
@@ -133,6 +165,8 @@ def _claims(graph: Graph, certificate: Certificate) -> str | None:
         status = "certified" if graph.exhaustive else "certified_on_declared_reset_support"
     else:
         status = "infeasible" if low > certificate.max_risk else "invalid"
+    if not certificate.certificate_inductive:
+        return f"the certificate is {certificate.status}, but says that it is not inductive"
     if (certificate.status, certificate.reset_feasible) != (status, high <= certificate.max_risk):
         return f"a demand of {high!r} at a budget of {certificate.max_risk!r} is {status}, not as claimed"
     return None

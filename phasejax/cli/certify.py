@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +14,8 @@ from phasejax.core import checks, storage
 EXIT = {"certified": 0, "certified_on_declared_reset_support": 0, "infeasible": 1, "invalid": 3}
 FOR_GAMES = ("player", "size", "chasers")
 FOR_MODELS = ("unsafe", "constants", "chooser")
-FOR_SOLVING = (
-    "max_risk",
-    "levels",
-    "floor",
-    "radius",
-    "mixed",
-    "horizon",
-    "max_sweeps",
-    "precision",
-    "margin",
-    "save",
-)
+SHARED = ("max_risk", "floor", "mixed", "horizon", "precision")
+FOR_SOLVING = (*SHARED, "levels", "radius", "max_sweeps", "margin", "save")
 PRINTED = (
     *("status", "reason", "demand", "demand_lower", "max_risk", "solver_converged", "certificate_inductive"),
     *("reset_feasible", "floor", "mixed", "horizon", "precision", "graph_hash", "hash"),
@@ -35,38 +26,38 @@ PRINTED = (
 class Command:
     """Bound the probability of ever reaching an unsafe state.
 
-    The exit status is 0 if certified, 1 if infeasible, 2 for bad input and 3 if invalid or undecided.
+    The exit status is 0 if certified, 1 if infeasible, 2 for bad input and 3 if invalid, undecided or failed.
     """
 
     target: Positional[str]
     """A game (bertrand, chicken, congestion, gathering, staghunt, pursuit); a PRISM, JANI, DRN or UMB file;
     a saved graph; or a saved certificate, which is rechecked."""
-    max_risk: float = 0.1
-    """The budget."""
-    player: int = 0
-    """Whose risk, in a game."""
+    max_risk: float | None = None
+    """The budget; 0.1 by default."""
+    player: int | None = None
+    """Whose risk, in a game; player 0 by default."""
     size: int | None = None
     """The side of the grid, in staghunt or pursuit."""
     unsafe: str | None = None
     """For a model file: the label of the unsafe states, or a condition on its variables."""
     constants: UseAppendAction[tuple[str, ...]] = ()
     """For a model file: NAME=VALUE,NAME=VALUE."""
-    chooser: str = "agent"
-    """Who resolves a model file's choices: agent or opponent."""
+    chooser: str | None = None
+    """Who resolves a model file's choices: agent (the default) or opponent."""
     levels: Path | None = None
     """A .npy file of opponent levels, [levels, states, opponent actions]. By default any opponent."""
     chasers: tuple[float, ...] = ()
     """For pursuit: levels that chase with these probabilities, such as 0.6 0.3 0."""
-    floor: int = 0
-    """The lowest level that is retained."""
-    radius: float = 0.0
-    """The model error to allow for in each step, in total variation."""
+    floor: int | None = None
+    """The lowest level that is retained; 0 by default."""
+    radius: float | None = None
+    """The model error to allow for in each step, in total variation; 0 by default."""
     mixed: bool = False
     """Let the player randomise."""
     horizon: int | None = None
     """Count only this many steps."""
-    max_sweeps: int = 100_000
-    """The most sweeps of any one phase of the solver."""
+    max_sweeps: int | None = None
+    """The most sweeps of any one phase of the solver; 100,000 by default."""
     precision: str | None = None
     """float64 or float32; by default the better that the device has."""
     margin: bool = False
@@ -77,6 +68,15 @@ class Command:
     """Print one JSON object."""
 
     def run(self) -> int:
+        try:
+            return self._run()
+        except (ValueError, OSError, ModuleNotFoundError):
+            raise
+        except Exception:  # Python would exit with 1, which a script reads as infeasible.
+            traceback.print_exc()
+            return EXIT["invalid"]
+
+    def _run(self) -> int:
         from phasejax import certify
         from phasejax.studies.storage import save
 
@@ -86,26 +86,13 @@ class Command:
         extras: dict[str, Any] = {}
         if isinstance(subject, certify.Certificate):
             self._refuse(FOR_SOLVING, "a saved certificate, which is rechecked as it is")
-            certificate = subject
-            check = certify.validate(certificate.graph, certificate)
-            if check.status != certificate.status:
-                certificate = dataclasses.replace(
-                    certificate, status=check.status, reason=check.reason, certificate_inductive=False
-                )
+            certificate = _rechecked(subject)
         else:
-            shared: dict[str, Any] = {
-                name: getattr(self, name) for name in ("floor", "mixed", "horizon", "precision")
-            }
             certificate = certify.solve(
-                subject,
-                self.max_risk,
-                levels=levels,
-                radius=self.radius,
-                max_sweeps=self.max_sweeps,
-                **shared,
+                subject, levels=levels, **self._given(*SHARED, "radius", "max_sweeps")
             )
             if self.margin:
-                found = certify.margin(subject, levels, self.max_risk, **shared)
+                found = certify.margin(subject, levels, **self._given(*SHARED))
                 extras["margin"] = {
                     name: getattr(found, name) for name in ("lower", "upper", "feasible", "demand")
                 }
@@ -128,8 +115,8 @@ class Command:
             name = checks.choice("game", name, GAMES)
             self._refuse(FOR_MODELS, "a game")
             self._refuse({"pursuit": (), "staghunt": ("chasers",)}.get(name, ("size", "chasers")), name)
-            game: Any = GAMES[name](**({} if self.size is None else {"size": self.size}))
-            return game.graph(self.player), game.chaser_levels(self.chasers) if self.chasers else levels
+            game: Any = GAMES[name](**self._given("size"))
+            return game.graph(self.player or 0), game.chaser_levels(self.chasers) if self.chasers else levels
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
         if path.is_dir():
@@ -142,7 +129,7 @@ class Command:
         if self.unsafe is None:
             raise ValueError("a model file needs --unsafe: the label of the unsafe states, or a condition")
         return certify.Graph.from_storm(
-            path, unsafe=self.unsafe, constants=self._constants(), chooser=self.chooser
+            path, unsafe=self.unsafe, constants=self._constants(), **self._given("chooser")
         ), levels
 
     def _constants(self) -> dict[str, str]:
@@ -154,10 +141,30 @@ class Command:
             given[name] = value
         return given
 
+    def _given(self, *names: str) -> dict[str, Any]:
+        """No default is a value that can be typed, so a saved certificate never ignores --max-risk 0.1."""
+        return {name: getattr(self, name) for name in names if getattr(self, name) != getattr(Command, name)}
+
     def _refuse(self, names: tuple[str, ...], subject: str) -> None:
-        for field in dataclasses.fields(self):
-            if field.name in names and getattr(self, field.name) != field.default:
-                raise ValueError(f"--{field.name.replace('_', '-')} does not apply to {subject}")
+        for name in self._given(*names):
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to {subject}")
+
+
+def _rechecked(saved: Any) -> Any:
+    from phasejax import certify
+
+    check = certify.validate(saved.graph, saved)
+    if not check:
+        inductive = saved.certificate_inductive and saved.status == "invalid" and check.reason == saved.reason
+        return dataclasses.replace(
+            saved, status="invalid", reason=check.reason, certificate_inductive=inductive
+        )
+    if saved.status == "infeasible":  # That rests on the lower bound, which only a solve can confirm.
+        settings = {name: getattr(saved, name) for name in ("levels", "floor", "radius", "mixed", "horizon")}
+        if (status := certify.solve(saved.graph, saved.max_risk, **settings).status) != "infeasible":
+            reason = f"the certificate says infeasible, but solving its graph again gives {status}"
+            return dataclasses.replace(saved, status="invalid", reason=reason)
+    return saved
 
 
 def _read_levels(path: Path) -> np.ndarray:

@@ -26,7 +26,11 @@ def digest(parts: Iterable[Any]) -> str:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Binding:
-    """The environment, or the model file, that a graph describes. Equal bindings mean equal dynamics."""
+    """The environment, or the model file, that a graph describes.
+
+    Equal bindings mean equal dynamics, provided that a change to the environment's code, or to a function
+    in one of its fields, comes with a new `version`.
+    """
 
     name: str
     version: int
@@ -64,11 +68,11 @@ def plain(value: Any) -> Any:
     if value is None or isinstance(value, str):
         return value
     if dataclasses.is_dataclass(value):
-        return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {field.name: _inner(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): _inner(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [_inner(item) for item in value]
     if callable(value):
         return getattr(value, "__qualname__", type(value).__qualname__)
     array = np.asarray(value)
@@ -80,3 +84,10 @@ def plain(value: Any) -> Any:
     elif array.dtype.kind in "iu":
         array = array.astype(np.int64)
     return array.tolist() if array.size <= _LONGEST_LISTED else digest([array])
+
+
+def _inner(value: Any) -> Any:
+    """A wrapped environment is more than its fields: Bertrand and Chicken have the same ones."""
+    if dataclasses.is_dataclass(value) and hasattr(value, "version"):
+        return plain(value) | {"class": type(value).__name__, "version": value.version}
+    return plain(value)

@@ -32,7 +32,7 @@ def row_key(state: np.ndarray, action: np.ndarray, opponent: np.ndarray) -> Int[
     key = np.array(state, np.int64)
     for column in (action, opponent):
         key <<= _ACTION_BITS
-        np.add(key, column, out=key, casting="unsafe")
+        np.add(key, column, out=key, dtype=np.int64, casting="unsafe")  # uint64 would add as floats
     return key
 
 
@@ -91,7 +91,8 @@ def to_rows(
         )
     rows = _sorted_rows(row_key(s, a, b), to.astype(np.int32), p.astype(np.float64), num_states)
     _check_mass(rows, single_precision=p.dtype == np.float32)
-    _check_opponent_actions(rows)
+    if reason := missing_row(rows["row_state"], rows["row_action"], rows["row_opponent"]):
+        raise ValueError(reason)
     return rows, num_states
 
 
@@ -172,9 +173,10 @@ def _check_mass(rows: dict[str, Any], *, single_precision: bool) -> None:
         rows["probability"] /= np.repeat(mass, np.diff(rows["row_start"]))
 
 
-def _check_opponent_actions(rows: dict[str, Any]) -> None:
+def missing_row(state: np.ndarray, action: np.ndarray, opponent: np.ndarray) -> str | None:
     """Moves are simultaneous, so the opponent's options cannot depend on the player's action."""
-    state, action, opponent = rows["row_state"], rows["row_action"], rows["row_opponent"]
+    if opponent.min() == opponent.max():
+        return None
     starts = np.flatnonzero(run_starts(state) | run_starts(action))
     widths = np.diff(starts, append=len(state))
     later = ~run_starts(state[starts])
@@ -182,12 +184,13 @@ def _check_opponent_actions(rows: dict[str, Any]) -> None:
     if not differs.any():
         earlier_row = np.arange(len(state)) - np.repeat(widths * later, widths)
         differs = np.logical_or.reduceat(opponent != opponent[earlier_row], starts)
-    if differs.any():
-        choice = differs.argmax()
-        one, other = (opponent[starts[c] : starts[c] + widths[c]] for c in (choice - 1, choice))
-        missing = np.setxor1d(one, other)[0]
-        row = starts[choice if missing in one else choice - 1]
-        raise ValueError(
-            f"{name_row(state[row], action[row], missing)} has no edge, though another action of that state "
-            "meets that opponent action; list every pair of the state's actions and opponent actions"
-        )
+    if not differs.any():
+        return None
+    choice = differs.argmax()
+    one, other = (opponent[starts[c] : starts[c] + widths[c]] for c in (choice - 1, choice))
+    missing = np.setxor1d(one, other)[0]
+    row = starts[choice if missing in one else choice - 1]
+    return (
+        f"{name_row(state[row], action[row], missing)} has no edge, though another action of that state "
+        "meets that opponent action; list every pair of the state's actions and opponent actions"
+    )

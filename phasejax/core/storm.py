@@ -1,5 +1,6 @@
 """Reads a PRISM, JANI, DRN or UMB file through stormpy, as the edge arrays of a graph."""
 
+import codecs
 import hashlib
 import json
 import os
@@ -24,6 +25,10 @@ def read(
     if not isinstance(unsafe, str) or not unsafe.strip():
         raise ValueError(f"unsafe must be a label or a condition on the model's variables, not {unsafe!r}")
     with path.open("rb") as file:
+        if file.peek().startswith(codecs.BOM_UTF8):
+            raise ValueError(
+                f"{path} starts with a byte-order mark, which Storm cannot read; save it without"
+            )
         contents = hashlib.file_digest(file, "sha256").hexdigest()
     if (kind := _FORMATS.get(path.suffix.lower())) is None:
         raise ValueError(f"{path}: the name of a model file must end in one of {', '.join(_FORMATS)}")
@@ -76,18 +81,33 @@ def _build(
         else:
             labels = {v.name for v in program.global_variables if v.is_transient}
         formula = _formula(stormpy, unsafe, program, labels | {"init", "deadlock"})
-        options = stormpy.BuilderOptions([formula])
-        options.set_exploration_checks()
-        # Storm stops exploring at the limit, so a model that is too large, or infinite, is never built whole.
-        exploring = stormpy.developer.ExplicitModelBuilderOptions[float]()
-        exploring.exploration_state_limit = edges.MAX_STATES + 1
-        description = stormpy.io.SymbolicModelDescription(program)
-        model = stormpy.developer.make_explicit_model_builder[float](
-            description, options, None, exploring
-        ).build()
+        model = _explored(stormpy, program, formula)
     edges.check_size(states=model.nr_states, edges=model.nr_transitions)
+    if "init" not in model.labeling.get_labels():
+        raise ValueError("no state is labelled init, so the model has no initial state")
     truth = stormpy.model_checking(model, formula)
     return model, np.fromiter(truth.get_truth_values_vector(), np.int64)
+
+
+def _explored(stormpy: Any, program: Any, formula: Any) -> Any:
+    checked, unchecked = stormpy.BuilderOptions([formula]), stormpy.BuilderOptions([formula])
+    checked.set_exploration_checks()
+    # Storm stops exploring at the limit, so a model that is too large, or infinite, is never built whole.
+    exploring = stormpy.developer.ExplicitModelBuilderOptions[float]()
+    exploring.exploration_state_limit = edges.MAX_STATES + 1
+    description = stormpy.io.SymbolicModelDescription(program)
+    builder = stormpy.developer.make_explicit_model_builder[float]
+    try:
+        return builder(description, checked, None, exploring).build()
+    except (RuntimeError, stormpy.exceptions.StormError) as error:
+        if "actually sum to 1)" not in str(error):
+            raise
+    # Storm wants a sum of exactly 1, which 0.7 + 0.2 + 0.1 is only in rationals. The checks cannot be left
+    # out, for a variable that leaves its range would then wrap around.
+    model = builder(description, unchecked, None, exploring).build()
+    edges.check_size(states=model.nr_states, edges=model.nr_transitions)
+    stormpy.build_model[stormpy.Rational](program, options=checked)
+    return model
 
 
 def _check_type(model: Any) -> None:
@@ -108,6 +128,9 @@ def _instantiated(stormpy: Any, program: Any, constants: dict[str, str]) -> Any:
 
 def _formula(stormpy: Any, unsafe: str, program: Any, labels: set[str]) -> Any:
     text = f'"{unsafe}"' if unsafe in labels else unsafe
+    # Storm would settle an operator such as P>0.5 [F x=1] by a method that is not sound, and drop a filter.
+    if re.search(r"\[|\bfilter\s*\(", text):
+        raise ValueError(f"unsafe={unsafe!r} is a property; give a label or a condition on one state")
     for label in re.findall(r'"([^"]*)"', text):
         checks.choice("label", label, sorted(labels))
     try:

@@ -17,14 +17,18 @@ def graph_of(rows, *, unsafe, initial=(0,), **options):
 
 
 def random_game(seed, live=4, *, widest=3):
-    """Ragged, with listed zeros and many sure moves, so end components are common."""
+    """Ragged, with listed zeros and many sure moves, so end components are common.
+
+    By default a state has four successors at most, so that all these games share one layout.
+    """
     rng, rows = np.random.default_rng(seed), {}
     for state in range(live):
+        near = rng.choice(live, widest - 1, replace=False)
         for action, opponent in np.ndindex(rng.integers(1, 3), rng.integers(1, 3) + (state == 0)):
             if opponent == 0 and rng.random() < 0.6:
-                rows[state, action, opponent] = {rng.integers(live): 1.0}
+                rows[state, action, opponent] = {rng.choice(near): 1.0}
                 continue
-            successors = rng.choice(live + 2, rng.integers(2, widest + 1), replace=False)
+            successors = rng.choice([*near, live, live + 1], rng.integers(2, widest + 1), replace=False)
             if rng.random() < 0.6:
                 successors[:2] = live, live + 1
             weights = (
@@ -35,6 +39,19 @@ def random_game(seed, live=4, *, widest=3):
             for successor, weight in zip(successors, weights / weights.sum(), strict=True):
                 law[successor] = law.get(successor, 0) + weight
     return graph_of(rows, unsafe=[live + 1], num_states=live + 2)
+
+
+def extreme_game(seed):
+    """Probabilities down to subnormal ones, sums off by a rounding, and rows in the unsafe state."""
+    rng, rows = np.random.default_rng(seed), {}
+    sizes = [0, 5e-324, 1e-310, 1e-190, 1e-160, 1e-44, 1e-38, 1e-20, 1e-16, 1e-8, 0.1, 1 / 3]
+    for state in (0, 1, 2, 4):
+        near = [state, (state + 1) % 3, 3, 4] if state < 3 else [0, 1, 3, 4]
+        for action, opponent in np.ndindex(*rng.integers(1, 3, 2)):
+            rare = rng.choice(sizes, 2)
+            weights = [1 - rare.sum() + rng.choice([0, 9e-10, -9e-10]), *rare]
+            rows[state, 2 * action, 2 * opponent] = dict(zip(rng.permutation(near), weights, strict=False))
+    return graph_of(rows, unsafe=[4])
 
 
 def random_levels(graph, seed, count=2):
@@ -133,6 +150,18 @@ def value(graph, table):
         for actions in itertools.product(*table.values())
     ]
     return [min(column) for column in zip(*risks, strict=True)]
+
+
+def value_within(graph, table, horizon):
+    values = [Fraction(state in graph.unsafe) for state in range(graph.num_states)]
+    for _ in range(horizon):
+        values = [
+            min(max(mean(tilt(*o, values), values) for o in row) for row in table[state].values())
+            if state in table
+            else risk
+            for state, risk in enumerate(values)
+        ]
+    return values
 
 
 def brackets(certificate, values):

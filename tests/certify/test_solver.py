@@ -1,3 +1,4 @@
+import dataclasses
 from fractions import Fraction
 
 import jax
@@ -5,7 +6,17 @@ import numpy as np
 import pytest
 from scipy.optimize import linprog
 
-from phasejax.certify import Graph, bounds, margin, pure_against_mixed, solve, solve_batch, strategy, validate
+from phasejax.certify import (
+    Graph,
+    bounds,
+    margin,
+    pure_against_mixed,
+    solve,
+    solve_batch,
+    strategy,
+    structure,
+    validate,
+)
 from tests.certify import exact
 from tests.certify.exact import brackets, graph_of
 
@@ -65,6 +76,29 @@ def test_random_games_bracket_their_exact_value(method, monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["float64", "float32"])
+def test_extreme_probabilities_are_bracketed_for_ever_and_within_a_horizon(precision):
+    for seed in range(24):
+        graph = exact.extreme_game(seed)
+        given = settings(graph, seed)
+        table = exact.options(graph, **given)
+        for horizon, values in {
+            None: exact.value(graph, table),
+            3: exact.value_within(graph, table, 3),
+        }.items():
+            certificate = solve(graph, 1.0, horizon=horizon, precision=precision, max_sweeps=400, **given)
+            assert brackets(certificate, values), (seed, horizon)
+            assert validate(graph, certificate), (seed, horizon)
+
+
+def test_a_blend_that_underflows_does_not_lift_the_lower_bound():
+    rows = {(0, 0, 0): {0: 1.0, 1: 1e-190}, (0, 0, 1): {1: 1.0, 2: 1e-200}}
+    graph, levels = graph_of(rows, unsafe=[2]), np.tile([1, 1e-200], (1, 3, 1))
+    assert brackets(
+        solve(graph, levels=levels, max_sweeps=400), exact.value(graph, exact.options(graph, levels))
+    )
+
+
+@pytest.mark.parametrize("precision", ["float64", "float32"])
 def test_mixed_bounds_agree_with_linear_programs(precision):
     def game_value(cost):
         actions, replies = cost.shape
@@ -73,12 +107,12 @@ def test_mixed_bounds_agree_with_linear_programs(precision):
 
     gains = 0
     # Each twelfth seed has the same settings, and so needs no further compilation.
-    for seed in range(12) if precision == "float64" else range(0, 144, 12):
+    for seed in range(24) if precision == "float64" else range(0, 144, 12):
         rng, rows = np.random.default_rng(seed), {}
         for state in range(4):
             for action, opponent in np.ndindex(*rng.integers(2, 5, 2)):
                 p = rng.integers(0, 4) / 8
-                rows[state, action, opponent] = {rng.integers(4): 0.5, 4: 0.5 - p, 5: p}
+                rows[state, action, opponent] = {(state + rng.integers(2)) % 4: 0.5, 4: 0.5 - p, 5: p}
         graph = graph_of(rows, unsafe=[5])
         given = settings(graph, seed)
         certificate = solve(graph, 1.0, mixed=True, precision=precision, **given)
@@ -183,6 +217,13 @@ def test_blocks_in_order_give_the_bounds_of_whole_sweeps(monkeypatch):
     np.testing.assert_allclose(ordered.upper, whole.upper, rtol=1e-10)
 
 
+def test_components_numbered_in_another_order_are_solved_as_one(monkeypatch):
+    rows = bounds.Rows.of(graph_of({(s, 0, 0): {s + 1: 1.0} for s in range(3)}, unsafe=[3]))
+    assert structure.solving_order(rows, ~rows.unsafe)[0].tolist() == [2, 1, 0]
+    monkeypatch.setattr(structure.csgraph, "connected_components", lambda *_, **__: (3, np.arange(3)))
+    assert len(set(structure.solving_order(rows, ~rows.unsafe)[1])) == 1
+
+
 def test_one_very_wide_row_costs_only_its_own_edges():
     count = 20_000
     others = np.arange(1, count)
@@ -270,6 +311,24 @@ def test_the_margin_brackets_the_true_radius():
     none = margin(COIN, max_risk=0.01)
     assert (none.feasible, none.lower, none.upper) == (False, 0, 0)
     assert margin(graph_of({(0, 0, 0): {0: 1.0}, (0, 1, 0): {1: 1.0}}, unsafe=[1]), max_risk=0).lower == 1
+
+
+def test_the_report_rounds_nothing_in_its_own_favour():
+    words = " ".join(str(solve(COIN, radius=0.04999996)).split())
+    assert "within 0.04999996 of" in words
+    assert "between 0.09999995 and 0.09999997" in words
+    assert "Unsafe 1 of the states" in words
+
+
+def test_a_graph_whose_arrays_were_replaced_is_checked():
+    for probability, words in {(0.5, 0.05): "sums to 0.55", (1.5, -0.5): "out of range"}.items():
+        with pytest.raises(ValueError, match=f"state 0, action 0, opponent action 0: .*{words}"):
+            solve(dataclasses.replace(COIN, probability=np.array(probability)))
+
+
+def test_unsigned_columns_keep_their_rows_apart():
+    columns = np.array([[40_000] * 2, [0, 0], [0, 1], [0, 1]], np.uint64)
+    assert Graph.from_edges(*columns, 1.0, unsafe=[1], initial=[0]).row_opponent.tolist() == [0, 1]
 
 
 def test_solving_leaves_float64_off():

@@ -1,5 +1,5 @@
 import re
-from dataclasses import replace
+from dataclasses import make_dataclass, replace
 from fractions import Fraction
 
 import numpy as np
@@ -86,6 +86,22 @@ def test_another_environment_version_or_player_is_named():
         assert words in reason(replace(GRAPH, binding=other), certificate)
 
 
+def test_a_binding_names_a_wrapped_environment():
+    wrapper = make_dataclass("Wrapper", ["inner"], namespace={"version": 1})
+    kinds = [make_dataclass(name, [], namespace={"version": n}) for name, n in [("A", 1), ("B", 1), ("A", 2)]]
+    assert len({Binding.of(wrapper(kind())) for kind in kinds}) == 3
+
+
+def test_a_dropped_row_is_rejected_even_with_fresh_hashes():
+    pennies = graph_of({(0, a, b): {1 + (a == b): 1.0} for a in (0, 1) for b in (0, 1)}, unsafe=[2])
+    names = ("row_state", "row_action", "row_opponent", "successor", "probability")
+    cut = replace(pennies, row_start=pennies.row_start[:-1], **{n: getattr(pennies, n)[1:] for n in names})
+    safe = np.array([0.0, 0, 1])
+    claim = {"lower": safe, "upper": safe, "demand": 0.0, "demand_lower": 0.0}
+    certificate = forged(solve(pennies, 1.0), graph=cut, graph_hash=cut.hash, **claim)
+    assert "state 0, action 0, opponent action 0 has no edge" in reason(cut, certificate)
+
+
 def test_each_forged_field_is_rejected(honest):
     forgeries = {
         "state 1, action 0, opponent action 1": {"upper": changed(honest.upper, 1, 0.099)},
@@ -97,7 +113,12 @@ def test_each_forged_field_is_rejected(honest):
         "the demand is given as": {"demand": 0.01},
         "is infeasible, not": {"max_risk": 0.05},
         "lower bound exceeds": {"lower": changed(honest.lower, 0, 0.9)},
+        "horizon cannot be a float": {"horizon": 3.0},
         "must be numbers of shape": {"horizon": 3},
+        "there is no horizon": {"upper_by_time": np.zeros((2, 4))},
+        "floor cannot be a float": {"floor": 0.5},
+        "upper cannot be a list": {"upper": honest.upper.tolist()},
+        "not inductive": {"certificate_inductive": False},
     }
     for words, changes in forgeries.items():
         assert words in reason(GRAPH, forged(honest, **changes))
