@@ -28,6 +28,7 @@ _EXPORTS = {
     "studies.calibration": ("calibrate",),
     "analysis.paired": ("Difference",),
     "certify.runtime.admission": ("shield",),
+    "core.conformance": ("check_env",),
     "core.environment": ("Environment", "Outcome", "State", "TimeStep"),
     "core.pytree": ("static",),
     "core.schedule": ("Schedule",),
@@ -37,6 +38,8 @@ _EXPORTS = {
     "studies.shifts.playing": ("play",),
     "studies.shields.campaign": ("shield_campaign",),
     "studies.shields.learned": ("LearnedShield",),
+    "studies.pictures.scene": ("draw",),
+    "studies.pictures.animation": ("Animation", "animate"),
     "studies.storage": ("load", "save"),
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}

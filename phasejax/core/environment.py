@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from phasejax.core import checks
+from phasejax.core import checks, mistakes
 from phasejax.core.pytree import Frozen, select
 from phasejax.core.schedule import MAX_STEPS, Schedule
 from phasejax.core.spaces import Box, Space
@@ -128,6 +128,7 @@ class Environment(Frozen):
             checks.whole("phase", phase, least=0, most=self.phases - 1)
         return self.replace(fixed_phase=jnp.asarray(phase, jnp.int32))
 
+    @mistakes.explained()
     def reset(
         self, key: PRNGKeyArray, *, offset: Float[ArrayLike, ""] | None = None
     ) -> tuple[State, TimeStep]:
@@ -143,6 +144,7 @@ class Environment(Frozen):
         blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes.replace(physical=None))
         return state, self._time_step(observe_key, state, blank)
 
+    @mistakes.explained()
     def step(self, key: PRNGKeyArray, state: State, action: ArrayLike) -> tuple[State, TimeStep]:
         """Take one step. After a termination or a truncation, the caller resets."""
         transition_key, boundary_key, observe_key = jax.random.split(key, 3)
@@ -197,6 +199,8 @@ class Environment(Frozen):
 
 def check_environment(env: object) -> None:
     if not isinstance(env, Environment):
+        if instead := mistakes.foreign(env):
+            raise TypeError(f"env must be a phasejax Environment. {instead}")
         given = f"the class {env.__name__}; call it first" if isinstance(env, type) else repr(env)
         raise TypeError(f"env must be a phasejax Environment, such as envs.PhasePendulum(), not {given}")
 

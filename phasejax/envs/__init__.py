@@ -1,6 +1,8 @@
 """Phase environments and games."""
 
+from phasejax.envs.adapters import from_gymnax, from_jaxmarl, from_toy_text, to_gymnasium, to_pettingzoo
 from phasejax.envs.games import Bertrand, Chicken, Congestion, Gathering, MatrixGame, Pursuit, StagHunt
+from phasejax.envs.games.tabular import from_outcomes
 from phasejax.envs.gridworld import PhaseGridWorld
 from phasejax.envs.haps import HAPS
 from phasejax.envs.pendulum import PhasePendulum
@@ -19,4 +21,10 @@ __all__ = [
     "Pursuit",
     "ScriptedOpponent",
     "StagHunt",
+    "from_gymnax",
+    "from_jaxmarl",
+    "from_outcomes",
+    "from_toy_text",
+    "to_gymnasium",
+    "to_pettingzoo",
 ]

@@ -1,0 +1,15 @@
+"""Optional packages."""
+
+import importlib
+from typing import Any
+
+_INSTALL = {"jaxmarl": "pip install 'phasejax[gymnax]' && pip install --no-deps jaxmarl"}
+
+
+def require(package: str) -> Any:
+    """The package, or an error with the command that installs it."""
+    try:
+        return importlib.import_module(package)
+    except ModuleNotFoundError as error:
+        command = _INSTALL.get(package, f"pip install 'phasejax[{package}]'")
+        raise ModuleNotFoundError(f"this adapter needs {package}: {command}", name=error.name) from error
