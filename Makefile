@@ -2,13 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: notebooks demo test lint
 
 demo: .venv/.installed
 	$(BIN)/phasejax compare closed_trap --steps 8e5 --hidden 64 64 --plot demo.png
 
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+
+notebooks: .venv/.installed-dev
+	mkdir -p build/notebooks
+	cp notebooks/*.ipynb build/notebooks
+	$(BIN)/jupyter-execute --inplace build/notebooks/*.ipynb
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

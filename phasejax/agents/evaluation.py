@@ -6,13 +6,14 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from phasejax.agents.network import Network, dwell_table
 from phasejax.agents.normalizer import Total
 from phasejax.agents.policy import Policy, decide
 from phasejax.agents.stage import to_key
-from phasejax.core import checks, devices
+from phasejax.core import checks, devices, markup
 from phasejax.core.environment import Environment, State, TimeStep, check_environment
 from phasejax.core.pytree import Frozen, select
 
@@ -31,6 +32,22 @@ class Evaluation(Frozen):
     episode_lengths: Int[Array, "seeds episodes"]
     info: dict[str, Float[Array, "seeds episodes ..."]]
     """Each entry of the environment's `info`, summed over an episode."""
+
+    def _repr_html_(self) -> str:
+        *batch, episodes = np.shape(self.episode_lengths)
+
+        def rows(values: Any) -> np.ndarray:
+            return np.reshape(np.asarray(values), (-1, *np.shape(values)[len(batch) :]))
+
+        totals = {"return": self.episode_returns, "length": self.episode_lengths}
+        totals |= {f"info/{name}": values for name, values in self.info.items()}
+        columns = {"reward/step": rows(self.reward_per_step)}
+        if 1 < (by_phase := rows(self.reward_by_phase)).shape[1] <= 10:
+            columns |= {f"in phase {phase}": values for phase, values in enumerate(by_phase.swapaxes(0, 1))}
+        # The shield's own entries are states and budgets, whose sums mean nothing.
+        columns |= {name: rows(x).mean(1) for name, x in totals.items() if "/shield_" not in name}
+        title = f"Means of {episodes:,} episodes. The seeds are numbered by their place in the policy."
+        return markup.by_seed(title, range(len(by_phase)), columns)
 
 
 class Move(Frozen):

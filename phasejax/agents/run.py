@@ -15,6 +15,7 @@ from phasejax.agents.plans import Plan, steps_of
 from phasejax.agents.policy import Policy
 from phasejax.agents.settings import PPO
 from phasejax.agents.stage import Learner, Stage, Stream
+from phasejax.core import markup
 from phasejax.core.binding import digest
 from phasejax.core.devices import to_host
 from phasejax.core.environment import Environment
@@ -43,6 +44,21 @@ class Run(Frozen):
 
     def __repr__(self) -> str:
         return f"Run({self.architecture}, steps={self.steps:,}, seeds={self.seeds})"
+
+    def _repr_html_(self) -> str:
+        # A run of make_train has no seed axis, or as many as it was mapped over.
+        batch = np.shape(self.diverged)
+
+        def last(values: Any) -> np.ndarray:
+            ends = np.asarray(values).take(-1, len(batch))
+            return ends.reshape(-1, *ends.shape[len(batch) :])
+
+        names = ("reward_per_step", "episode_return", "entropy", "approx_kl")
+        columns = {name: last(self.metrics[name]) for name in names if name in self.metrics}
+        columns |= {"evaluated reward_per_step": last(self.curve)} if self.curve_steps else {}
+        columns["diverged"] = np.ravel(self.diverged)
+        title = f"{self.architecture}, at the end of {self.steps:,} steps of training"
+        return markup.by_seed(title, self.seeds or ["-"] * len(columns["diverged"]), columns)
 
 
 def fingerprint(env: Environment) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import textwrap
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -82,7 +83,11 @@ def compare(
         [(env, run.policy) for run in runs.values()], episodes=episodes, stochastic=stochastic
     )
     study = Study(
-        runs=runs, evaluations=dict(zip(runs, results, strict=True)), environment=describe(env), alpha=alpha
+        runs=runs,
+        evaluations=dict(zip(runs, results, strict=True)),
+        environment=describe(env),
+        alpha=alpha,
+        settings=_fields(env) | {"evaluated actions": "sampled" if stochastic else "the most likely"},
     )
     if probe is None:
         return study
@@ -126,3 +131,12 @@ def describe(env: Environment) -> str:
     dwells = np.unique(env.schedule.durations)
     dwell = f"{dwells[0]:,}" if len(dwells) == 1 else f"{dwells[0]:,} to {dwells[-1]:,}"
     return f"{type(env).__name__}, {env.phases} phase{'s' * (env.phases > 1)} of {dwell} steps"
+
+
+def _fields(value: object, prefix: str = "") -> dict[str, str]:
+    if dataclasses.is_dataclass(value):
+        parts = (_fields(getattr(value, f.name), f"{prefix}{f.name}.") for f in dataclasses.fields(value))
+        return {name: text for part in parts for name, text in part.items()}
+    shape = getattr(value, "shape", ())
+    text = f"an array of shape {shape}" if math.prod(shape) > 32 else str(value)
+    return {} if value is None else {prefix[:-1]: textwrap.shorten(text, 400)}

@@ -1,6 +1,10 @@
 """The result of `compare`: scores, paired differences and a verdict."""
 
+import csv
+import os
+import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +18,7 @@ from phasejax.analysis.regimes.ages import RewardByAge
 from phasejax.analysis.regimes.explanation import Explanation
 from phasejax.analysis.regimes.results import seed_mean, table
 from phasejax.analysis.regimes.yardsticks import Yardstick
-from phasejax.core import checks
+from phasejax.core import checks, markup
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
 
 _VERDICTS = {1: "specialise", -1: "share", 0: "undecided"}
 _POOR = 0.5
+_NOT_TEXT = re.compile(r"[\t\r\n]|\s*[-=+@＝＋－＠]|\s*[.\d][-+\d\s.,:/%eE]*$")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -39,6 +44,8 @@ class Study:
     """Why the verdict is what it is. It needs both a Shared and a Multipolicy."""
     yardstick: Yardstick | None = None
     """What can be had at best, where the environment has such a figure."""
+    settings: dict[str, str] | None = None
+    """The environment's fields and the manner of evaluation, in short, as `report` lists them."""
 
     @property
     def seeds(self) -> tuple[int, ...]:
@@ -110,47 +117,68 @@ class Study:
             rows, columns=["architecture", "seed", "steps", "reward_per_step", "diverged"]
         )
 
+    def to_csv(self, path: str | os.PathLike[str], *, curves: bool = False) -> None:
+        """Write `to_frame`. A label that a spreadsheet would run, or read as a number, gets a ' in front."""
+        frame = self.to_frame(curves=curves)
+        frame["architecture"] = ["'" * bool(_NOT_TEXT.match(name)) + name for name in frame["architecture"]]
+        # Without the byte-order mark, Excel does not take the file for UTF-8.
+        frame.to_csv(path, index=False, encoding="utf-8-sig", quoting=csv.QUOTE_NONNUMERIC)
+
     def plot(self, path: Any = None) -> "Figure":
         """Learning curves, final scores and reward by phase age. With `path`, it is also saved there."""
         from phasejax.studies.study_plot import draw
 
-        figure = draw(self)
+        figure = draw(self, ["curves", "finals", *["ages"] * bool(self.by_age)])
+        figure.suptitle(f"{self.environment}. Verdict: {self.verdict}", parse_math=False)
         if path is not None:
             figure.savefig(path, dpi=150)
         return figure
 
+    def report(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained HTML page: the verdict, curves, reward by phase age and the settings."""
+        from phasejax.studies.study_page import page
+
+        Path(path).write_text(page(self), encoding="utf-8")
+
     def __str__(self) -> str:
-        level, differences = f"{100 * (1 - self.alpha):g}%", self.differences
-        header = (
-            "architecture",
-            "reward/step",
-            "worst seed",
-            "best seed",
-            f"minus {self.baseline} [{level} interval]",
+        notes = [*self._divergences(), self._conclusion(), *self._explanations()]
+        return "\n".join([self._heading(), table(*self._table()), *notes])
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        notes = markup.paragraphs(*self._divergences(), self._conclusion(), *self._explanations())
+        return markup.paragraphs(self._heading()) + markup.table(*self._table()) + notes
+
+    def _heading(self) -> str:
+        budgets = " to ".join(
+            f"{steps:,}" for steps in sorted({min(self.steps.values()), max(self.steps.values())})
+        )
+        return f"{self.environment}; {len(self.seeds)} seed{'s' * (len(self.seeds) > 1)} of {budgets} steps"
+
+    def _table(self) -> tuple[list[str], list[list[str]]]:
+        against, differences = (
+            f"minus {self.baseline} [{100 * (1 - self.alpha):g}% interval]",
+            self.differences,
         )
         rows = []
         for name, scores in self.scores.items():
             whole = scores[np.isfinite(scores)]
             figures = [f"{take(whole):.4g}" if len(whole) else "-" for take in (np.mean, np.min, np.max)]
             rows.append([name, *figures, str(differences.get(name, ""))])
-        budgets = " to ".join(
-            f"{steps:,}" for steps in sorted({min(self.steps.values()), max(self.steps.values())})
-        )
-        return "\n".join(
-            [
-                f"{self.environment}; {len(self.seeds)} seed{'s' * (len(self.seeds) > 1)} of {budgets} steps",
-                table(header, rows),
-                *(
-                    f"{name} diverged with seed {', '.join(map(str, seeds))}, left out above."
-                    for name, seeds in self.diverged.items()
-                ),
-                f"Verdict: {self.verdict}. {self._reason()}",
-                *([str(self.explanation)] if self.explanation else []),
-                *self._against_yardstick(),
-            ]
-        )
+        return ["architecture", "reward/step", "worst seed", "best seed", against], rows
 
-    __repr__ = __str__
+    def _divergences(self) -> list[str]:
+        return [
+            f"{name} diverged with seed {', '.join(map(str, seeds))}, left out above."
+            for name, seeds in self.diverged.items()
+        ]
+
+    def _conclusion(self) -> str:
+        return f"Verdict: {self.verdict}. {self._reason()}"
+
+    def _explanations(self) -> list[str]:
+        return [*(str(self.explanation).splitlines() if self.explanation else []), *self._against_yardstick()]
 
     def _against_yardstick(self) -> list[str]:
         if self.yardstick is None:

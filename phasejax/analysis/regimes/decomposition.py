@@ -74,7 +74,7 @@ class Decomposition(Result):
     It is 0 where G is not surely positive, and 1 where K is surely negative. None with one seed.
     """
     crossing_dwell: float | None
-    """The mean dwell at which these same policies would tie, if there is one. Undiscounted."""
+    """The mean dwell at which these same policies would tie, if the seeds show one. Undiscounted."""
     crossing_interval: Interval | None
     """The dwells around it at which the seeds could not tell the two apart. It may end in infinity."""
     longer_favours: str | None
@@ -95,7 +95,7 @@ class Decomposition(Result):
 
     def crossing(self) -> str:
         if self.crossing_dwell is None:
-            return "These policies would not swap places at any other dwell."
+            return "The seeds show no dwell at which these policies would swap places."
         leader = "specialists" if self.longer_favours == "specialists" else "the shared policy"
         span = ""
         if self.crossing_interval:
@@ -209,30 +209,31 @@ def _crossing(
 ) -> tuple[float | None, Interval | None, str | None]:
     """Scale every block. A shorter one is the measured one cut off, and a longer one goes on as it ended.
 
-    Past the transient this puts the crossing at L (G + K) / G, where equation 5 is an equality.
+    Past the transient this puts the crossing at L (G + K) / G, where equation 5 is an equality. Noise alone
+    makes two curves cross, so one side must clearly lead in the transient, and the other clearly after it.
     """
     durations, ages = shared.durations, np.arange(shared.reward.shape[-1])
     gap = np.where(shared.within, np.asarray(specialists.reward, float) - shared.reward, 0)
     gap = gap[np.isfinite(gap).all((1, 2))]
-    if not len(gap):
+    if len(gap) < 2:
         return None, None, None
     tail = shared.within & (ages >= np.where(lengths < durations, lengths, durations * 3 // 4)[:, None])
     scales = np.concatenate([np.linspace(0, 1, 1001)[1:], np.geomspace(1, FARTHEST, 1001)[1:]])
-    lead = np.outer((gap * tail).sum(2) / tail.sum(1) @ durations, np.maximum(scales - 1, 0))
+    early, late = (gap * ~tail).sum((1, 2)), (gap * tail).sum(2) / tail.sum(1) @ durations
+    favoured = over_seeds(late, alpha).sign
+    if over_seeds(early, alpha).sign * favoured >= 0:
+        return None, None, None
+    lead = np.outer(late, np.maximum(scales - 1, 0))
     for seed, block in np.ndindex(gap.shape[:2]):
         earned = np.append(0, gap[seed, block, : durations[block]].cumsum())
         lead[seed] += np.interp(scales * durations[block], np.arange(len(earned)), earned)
     mean, dwells = lead.mean(0), scales * durations.mean()
     swaps = np.flatnonzero(mean * mean[-1] < 0)
-    if not len(swaps):
+    if not len(swaps) or mean[-1] * favoured < 0:
         return None, None, None
-    at, interval = swaps[-1], None
+    at = swaps[-1]
     dwell = dwells[at] + (dwells[at + 1] - dwells[at]) * mean[at] / (mean[at] - mean[at + 1])
-    if len(lead) > 1:
-        low, high = _limits(lead, alpha)
-        clear = dwells[(low > 0) | (high < 0)]
-        interval = (
-            float(clear[clear <= dwell].max(initial=0)),
-            float(clear[clear >= dwell].min(initial=np.inf)),
-        )
+    low, high = _limits(lead, alpha)
+    clear = dwells[(low > 0) | (high < 0)]
+    interval = float(clear[clear <= dwell].max(initial=0)), float(clear[clear >= dwell].min(initial=np.inf))
     return float(dwell), interval, "specialists" if mean[-1] > 0 else "shared"

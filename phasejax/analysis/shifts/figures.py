@@ -21,7 +21,7 @@ MOST_POINTS = 4000
 
 
 def panels(title: str, *, stacked: bool = False) -> tuple["Figure", Any, Any]:
-    from matplotlib.figure import Figure
+    from phasejax.core.figure import Figure
 
     figure = Figure(figsize=(9, 5.5 if stacked else 4), layout="constrained")
     figure.suptitle(title, fontsize=10, wrap=True)

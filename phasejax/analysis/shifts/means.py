@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from phasejax.analysis.shifts import figures, series
 from phasejax.analysis.shifts.series import Noise, Series
-from phasejax.core import checks
+from phasejax.core import checks, markup
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -63,24 +63,29 @@ class Shift:
         return figures.save(figures.shift(self), path)
 
     def __str__(self) -> str:
-        lines = [self.verdict]
+        lines = [self.verdict, *(f"  {name:<12}{text}" for name, text in self._rows())]
+        return "\n".join(lines + [f"  warning: {warning}" for warning in self.warnings])
+
+    def _repr_html_(self) -> str:
+        warned = [("warning", warning) for warning in self.warnings]
+        return markup.paragraphs(self.verdict) + markup.table((), self._rows() + warned)
+
+    def _rows(self) -> list[tuple[str, str]]:
+        rows = []
         for name, count, mean, deviation in zip(
             ("before", "after"), self.counts, self.means, self.deviations, strict=True
         ):
             spread = f", deviation {deviation:.4g}" if count > 1 else ""
-            lines.append(f"  {name:<12}mean {mean:.4g}{spread}, n = {count:,}")
+            rows.append((name, f"mean {mean:.4g}{spread}, n = {count:,}"))
         if math.isfinite(self.standard_error):
             low, high = self.interval
-            lines.append(
-                f"  difference  {self.difference:+.4g}, standard error {self.standard_error:.4g}, "
-                f"{percent(1 - self.alpha)} interval [{low:.4g}, {high:.4g}]"
-            )
+            estimate = f"{self.difference:+.4g}, standard error {self.standard_error:.4g}"
+            interval = f"{percent(1 - self.alpha)} interval [{low:.4g}, {high:.4g}]"
+            rows.append(("difference", f"{estimate}, {interval}"))
         if self.episodes_needed is not None:
-            lines.append(
-                f"  power       {percent(self.power)} for a shift of {self.detectable:.3g}; "
-                f"one of {self.size:.3g} needs {self.episodes_needed:,} episodes a phase"
-            )
-        return "\n".join(lines + [f"  warning: {warning}" for warning in self.warnings])
+            needs = f"one of {self.size:.3g} needs {self.episodes_needed:,} episodes a phase"
+            rows.append(("power", f"{percent(self.power)} for a shift of {self.detectable:.3g}; {needs}"))
+        return rows
 
 
 def shift(

@@ -1,9 +1,9 @@
 """The picture of a shield campaign."""
 
 import numpy as np
-from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from phasejax.core.figure import Figure
 from phasejax.studies.shields.report import Campaign
 
 _CURVES = {
