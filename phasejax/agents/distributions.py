@@ -39,7 +39,7 @@ def choose(space: Space, outputs: Outputs, log_std: Array | None, mask: Mask, no
 
 def playable(space: Space, action: Array) -> Array:
     if isinstance(space, Box):
-        return jnp.clip(action, np.float32(space.low), np.float32(space.high))
+        return jnp.clip(action, np.array(space.low, np.float32), np.array(space.high, np.float32))
     return action
 
 

@@ -99,7 +99,7 @@ class PPO(Frozen):
 
 
 def named(ppo: PPO) -> dict[str, Any]:
-    values = {field.name: getattr(ppo, field.name) for field in dataclasses.fields(ppo)}  # type: ignore[arg-type]
+    values = {field.name: getattr(ppo, field.name) for field in dataclasses.fields(ppo)}
     return {name: value for name, value in values.items() if value is not _UNNAMED}
 
 

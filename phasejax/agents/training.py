@@ -69,7 +69,7 @@ def make_train(
         for index, stage in enumerate(stages):
             evaluation, training = streams(key, index)
             members = devices.across(
-                lambda member, stage=stage: advance(stage, member, jnp.int32(stage.updates)),  # type: ignore[misc]
+                lambda member, stage=stage: advance(stage, member, jnp.int32(stage.updates)),
                 start(stage, training, learners),
             )
             learners = members.learner

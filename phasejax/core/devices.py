@@ -62,7 +62,7 @@ def stack(trees: Sequence[Tree]) -> Tree:
 
 def unstack(tree: Tree) -> list[Tree]:
     leaves, structure = jax.tree.flatten(to_host(tree))
-    return [structure.unflatten(row) for row in zip(*leaves, strict=True)]
+    return [jax.tree.unflatten(structure, row) for row in zip(*leaves, strict=True)]
 
 
 def signature(tree: Tree) -> Any:

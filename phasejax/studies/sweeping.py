@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 MAX_POINTS = 10_000
 LEARNERS_A_CORE, LEARNERS_AN_ACCELERATOR = 8, 1024
 _ENTRIES = re.compile(r"(run|training)-[0-9a-f]{16}")
-_PPO_FIELDS = {field.name for field in dataclasses.fields(PPO)}  # type: ignore[arg-type]
+_PPO_FIELDS = {field.name for field in dataclasses.fields(PPO)}
 
 Measure = Callable[[Environment, Run], Mapping[str, Any]]
 Points = Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]]

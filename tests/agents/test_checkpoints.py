@@ -89,7 +89,8 @@ def test_other_settings_are_refused_with_the_fields_that_differ(tmp_path):
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, every_update):
     interrupted(tmp_path / "a", 512)
     older, newest = sorted((tmp_path / "a").glob("checkpoint-*"))
-    max(contents(newest), key=lambda path: path.stat().st_size * ("d" in path.parts)).write_bytes(b"torn")
+    for path in newest.glob("**/d/*"):
+        path.write_bytes(path.read_bytes()[:-9])
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     with pytest.warns(RuntimeWarning, match=f"{newest.name} is damaged.*Going on from {older.name}"):
         assert_same(train(checkpoint=tmp_path / "a"), train())

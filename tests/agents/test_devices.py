@@ -44,11 +44,11 @@ def launch(tmp_path):
         process.communicate()
 
 
-def two_hosts(launch):
+def two_hosts(launch, *flags):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    return [launch("--long", "--host", host, port) for host in (0, 1)]
+    return [launch("--long", "--host", host, port, *flags) for host in (0, 1)]
 
 
 def test_six_learners_on_four_devices_equal_one_device_which_opens_their_files(launch, tmp_path):
@@ -62,7 +62,7 @@ def test_six_learners_on_four_devices_equal_one_device_which_opens_their_files(l
 
 def test_when_one_of_two_hosts_is_killed_the_other_fails_and_a_restart_resumes(launch, tmp_path):
     expected = train(**LONG)
-    first, second = two_hosts(launch)
+    first, second = two_hosts(launch, "--often")
     deadline = time.monotonic() + 400
     while not any(map(storage.exists, (tmp_path / "kept").glob("checkpoint-[3-9]"))):
         assert first.poll() is None

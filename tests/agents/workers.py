@@ -14,9 +14,10 @@ SHORT = {"architecture": pj.Multipolicy(), "updates": 6, "seeds": 3, "evaluation
 LONG = SHORT | {"updates": 100}
 
 
-def work(out, options, checkpoint=None, announce=None):
-    """With a checkpoint after every update."""
-    checkpoints.SECONDS, checkpoints.COST_SHARE = 0.0, float("inf")
+def work(out, options, checkpoint=None, announce=None, *, often=True):
+    """`often` writes a checkpoint after every update."""
+    if often:
+        checkpoints.SECONDS, checkpoints.COST_SHARE = 0.0, float("inf")
     if announce:
         write = storage.write
 
@@ -42,6 +43,7 @@ if __name__ == "__main__":
     parser.add_argument("--checkpoint")
     parser.add_argument("--host", nargs=2, type=int)
     parser.add_argument("--long", action="store_true")
+    parser.add_argument("--often", action="store_true")
     given = parser.parse_args()
     if given.host:
         host, port = given.host
@@ -50,4 +52,4 @@ if __name__ == "__main__":
             address, 2, host, coordinator_bind_address=address, heartbeat_timeout_seconds=30
         )
     print(jax.device_count(), flush=True)
-    work(given.out, LONG if given.long else SHORT, given.checkpoint)
+    work(given.out, LONG if given.long else SHORT, given.checkpoint, often=given.often)

@@ -1,6 +1,7 @@
 """What the methods' plans have in common."""
 
 import dataclasses
+from typing import Any
 
 from phasejax.agents.architectures import Architecture
 from phasejax.agents.network import Network
@@ -35,7 +36,7 @@ def portion(count: int, share: float, *, least: int = 1, leaving: int = 1) -> in
 def recast(plain: Stage, kind: type[Architecture], **options: bool) -> Network:
     """The network of a helping stage: a plain `kind` with the method's own body and features."""
     own = plain.network.architecture
-    common = {"clock": own.clock, "occurrence": own.occurrence, "body": own.body}
+    common: dict[str, Any] = {"clock": own.clock, "occurrence": own.occurrence, "body": own.body}
     return dataclasses.replace(plain.network, architecture=kind(**common | options))
 
 
