@@ -1,14 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
 .PHONY: notebooks demo test lint
 
 demo: .venv/.installed
 	$(BIN)/phasejax compare closed_trap --steps 8e5 --hidden 64 64 --plot demo.png
 
+# Soundness rests on rounding, so those tests compile as users' programs do.
 test: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+	$(PYTEST) tests/certify
+	$(PYTEST) --ignore tests/certify --quick-compile
 
 notebooks: .venv/.installed-dev
 	mkdir -p build/notebooks

@@ -2,8 +2,15 @@ import contextlib
 import os
 import shutil
 import tempfile
+from importlib.metadata import version
 
 import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick-compile", action="store_true", help="skip XLA's optimiser, which takes most of the time"
+    )
 
 
 def pytest_configure(config):
@@ -11,6 +18,10 @@ def pytest_configure(config):
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="phasejax-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    if config.getoption("--quick-compile"):
+        # The older code generator is quicker still, and went with jaxlib 0.10.
+        older = " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10.")
+        os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0{older}"
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
 
 

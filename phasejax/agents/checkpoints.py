@@ -1,6 +1,5 @@
 """A folder from which training goes on. It keeps the two newest checkpoints, and one run holds it at a time."""
 
-import fcntl
 import os
 import re
 import shutil
@@ -28,6 +27,8 @@ _NUMBERED = re.compile(r"checkpoint-(\d+)")
 @contextmanager
 def claim(path: str | os.PathLike[str], ours: re.Pattern[str] = _NUMBERED) -> Iterator[Path]:
     """Hold a folder that is new or has only entries named as `ours`. The system frees it if we are killed."""
+    import fcntl  # Windows has none, and can still train without checkpoints.
+
     folder = Path(path).expanduser().absolute()
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"checkpoint={str(folder)!r} is a file; name a folder")

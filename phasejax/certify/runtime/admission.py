@@ -103,7 +103,7 @@ def _bundle(env: Environment, certificate: Certificate, player: int, actions: in
         loose = "" if bundle.converged.all() else " (the float32 bound ran out of sweeps, so this is loose)"
         raise ValueError(
             f"max_risk={certificate.max_risk:g} is {verdict} for player {player}, whose demand is "
-            f"{certificate.demand:.7g}; the smallest feasible budget for a shield is "
+            f"{rounded(certificate.demand, up=True)}; the smallest feasible budget for a shield is "
             f"{rounded(demand, up=True)}{loose}"
         )
     return bundle
