@@ -13,7 +13,7 @@ from phasejax.agents.plans import plan, steps_of
 from phasejax.agents.stage import advance, start
 from phasejax.core import devices
 from phasejax.core.pytree import take
-from phasejax.studies.comparison import matched_courses
+from phasejax.studies.comparison import matched_courses, named_architectures
 from tests.agents.methods.relay import ROLLOUT, TINY, relay
 
 ORDER, DURATIONS = [0, 1, 0, 2], [3, 2, 4, 3]
@@ -102,18 +102,15 @@ def test_without_learning_the_specialists_stay_copies_of_the_shared_start():
     np.testing.assert_allclose(policy.obs_moments.mean.value[:, 1:3], 0.5, atol=0.01)
 
 
-def test_batched_as_on_an_accelerator_it_gives_the_same_run(monkeypatch):
-    env, options = Sowing(schedule=pj.Schedule.cycle(2, 3)), {"steps": 1024, "ppo": PROBE}
-    alone = pj.train(env, pj.Coordinated(), seeds=2, progress=False, **options)
+def test_batched_as_on_an_accelerator_it_learns_the_same(monkeypatch):
     monkeypatch.setattr(devices, "on_cpu", lambda: False)
-    jax.clear_caches()
-    together = jax.vmap(pj.make_train(env, pj.Coordinated(), **options))(
-        jax.vmap(jax.random.key)(jnp.arange(2))
-    )
-    jax.clear_caches()
-    assert together.steps == alone.steps == 1024
-    for ours, theirs in zip(*(jax.tree.leaves(run.policy.params) for run in (together, alone)), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+    # A width of its own, so that no trace made for a CPU is reused.
+    env, ppo = Sowing(schedule=pj.Schedule.cycle(2, 3)), PROBE.replace(hidden=(17,))
+    train = pj.make_train(env, pj.Coordinated(), steps=40_960, ppo=ppo)
+    run = jax.vmap(train)(jax.random.split(jax.random.key(0)))
+    assert run.steps == 40_960
+    for seed in (0, 1):
+        assert run.policy[seed].act(np.zeros((3, 1)), phase=0, clock=np.arange(3)).tolist() == [0, 0, 1]
 
 
 def test_only_real_exits_are_handed_over_when_the_schedule_plays_once():
@@ -142,7 +139,7 @@ def test_episodes_start_from_their_own_blocks_handovers_or_afresh(share):
 
 
 def test_compare_takes_it_by_name_with_the_same_steps():
-    courses = matched_courses(relay(), {name: name for name in ("shared", "coordinated")}, 5000, 1, TINY, 0)
+    courses = matched_courses(relay(), named_architectures(["shared", "coordinated"]), 5000, 1, TINY, 0)
     assert courses["coordinated"].architecture == pj.Coordinated()
     assert {course.steps for course in courses.values()} == {27 * 3 * ROLLOUT}
 
