@@ -82,7 +82,8 @@ def _traced(method: str, function: Callable[..., Any], *arguments: Any) -> Any:
         libraries = tuple(str(Path(module.__file__ or "").parent) for module in (jax, np, checks))
         frames = traceback.extract_tb(error.__traceback__)
         own = [f for f in frames if not f.filename.startswith(libraries) and "contextlib" not in f.filename]
-        where = f" at {own[-1].filename}:{own[-1].lineno}, `{own[-1].line}`" if own else ""
+        where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+        where += f", `{own[-1].line}`" if own and own[-1].line else ""
         raise TypeError(f"{method} cannot be compiled{where}. {words}") from error
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
 

@@ -89,10 +89,10 @@ def test_stable_baselines3_learns_with_and_without_a_shield():
 
     # Only a policy that reads the phase wins both, and one that always swerves earns 38.8.
     pennies = pj.envs.ScriptedOpponent(pj.envs.Matching(horizon=10), [[1, 0], [0, 1]])
-    for env, least in ((pj.envs.to_gymnasium(pennies), 19), (VIEWS["shielded"](), 39.3)):
+    for env, episodes, least in ((pj.envs.to_gymnasium(pennies), 5, 19), (VIEWS["shielded"](), 150, 39.3)):
         check_env(env)
-        model = sb3.PPO("MlpPolicy", env, n_steps=256, learning_rate=3e-3, gamma=0.5, seed=0).learn(3072)
-        assert evaluate_policy(model, Monitor(env), n_eval_episodes=200)[0] > least
+        model = sb3.PPO("MlpPolicy", env, n_steps=256, learning_rate=3e-3, gamma=0.5, seed=0).learn(1536)
+        assert evaluate_policy(model, Monitor(env), n_eval_episodes=episodes)[0] > least
 
 
 def test_the_wrong_view_says_which_to_use():

@@ -33,7 +33,6 @@ def test_ippo_learns_a_jaxmarl_game():
     ppo = pj.PPO(hidden=(32,), learning_rate=3e-3, epochs=4, gamma=0.9, normalize_reward=True)
     run = pj.train(env, pj.Shared(), steps=40_000, ppo=ppo, progress=False)
     rewards = np.asarray(run.metrics["reward_per_step"])[0]
-    print(rewards)
     assert rewards.shape[-1] == 2
     assert np.all(rewards[-3:].mean(0) > rewards[:2].mean(0) + 0.1)
 
