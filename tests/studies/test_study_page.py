@@ -83,3 +83,12 @@ def test_noise_alone_is_no_crossing(study, transient):
 
     splits = [pj.analysis.decompose(noise(), noise(), transient=transient) for _ in range(20)]
     assert all(split.crossing_dwell is None and "no dwell" in split.crossing() for split in splits)
+
+
+def test_a_crossing_never_contradicts_the_settled_gain(study):
+    """Specialists trail once settled, and lead only at the end of a block that never settles."""
+    gap = np.array([[-1, -1, -1, -1], [-1, -1, -1, 3]]) * np.reshape([0.9, 1, 1.1], (3, 1, 1))
+    blocks = {"order": np.array([0, 1]), "durations": np.array([4, 4])}
+    pair = [dataclasses.replace(study.by_age["007"], reward=reward, **blocks) for reward in (gap, 0 * gap)]
+    split = pj.analysis.decompose(*pair, transient=[0, 4])
+    assert (split.gain.sign, split.crossing_dwell) == (-1, None)

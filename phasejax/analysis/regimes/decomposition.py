@@ -150,12 +150,15 @@ def decompose(
     )
     phases, whole = occurrences.grouped(shared.order), occurrences.grouped(0 * shared.order)
     bounds, thresholds = _bounds(phases, alpha)
-    dwell, interval, favoured = _crossing(specialists, shared, lengths, alpha)
+    gain, cost = over_seeds(whole.gain[:, 0], alpha), over_seeds(whole.cost[:, 0], alpha)
+    # Noise alone makes two curves cross. One side must clearly lead in the transient, and the other after it.
+    later = gain.sign if gain.sign == cost.sign else 0
+    dwell, interval, favoured = _crossing(specialists, shared, lengths, later, alpha)
     return Decomposition(
         difference=over_seeds(phases.advantage @ phases.weight, alpha),
         transient_share=float(whole.transient_share[0]),
-        gain=over_seeds(whole.gain[:, 0], alpha),
-        cost=over_seeds(whole.cost[:, 0], alpha),
+        gain=gain,
+        cost=cost,
         phases=phases,
         occurrences=occurrences,
         transient=lengths,
@@ -205,31 +208,27 @@ def _bounds(phases: Terms, alpha: float) -> tuple[Interval | None, np.ndarray | 
 
 
 def _crossing(
-    specialists: RewardByAge, shared: RewardByAge, lengths: np.ndarray, alpha: float
+    specialists: RewardByAge, shared: RewardByAge, lengths: np.ndarray, later: int, alpha: float
 ) -> tuple[float | None, Interval | None, str | None]:
     """Scale every block. A shorter one is the measured one cut off, and a longer one goes on as it ended.
 
-    Past the transient this puts the crossing at L (G + K) / G, where equation 5 is an equality. Noise alone
-    makes two curves cross, so one side must clearly lead in the transient, and the other clearly after it.
+    Past the transient this puts the crossing at L (G + K) / G, where equation 5 is an equality.
+    `later` is the sign of the specialists' lead beyond it, or 0 if the seeds support no crossing.
     """
     durations, ages = shared.durations, np.arange(shared.reward.shape[-1])
     gap = np.where(shared.within, np.asarray(specialists.reward, float) - shared.reward, 0)
     gap = gap[np.isfinite(gap).all((1, 2))]
-    if len(gap) < 2:
+    if not later or len(gap) < 2:
         return None, None, None
     tail = shared.within & (ages >= np.where(lengths < durations, lengths, durations * 3 // 4)[:, None])
     scales = np.concatenate([np.linspace(0, 1, 1001)[1:], np.geomspace(1, FARTHEST, 1001)[1:]])
-    early, late = (gap * ~tail).sum((1, 2)), (gap * tail).sum(2) / tail.sum(1) @ durations
-    favoured = over_seeds(late, alpha).sign
-    if over_seeds(early, alpha).sign * favoured >= 0:
-        return None, None, None
-    lead = np.outer(late, np.maximum(scales - 1, 0))
+    lead = np.outer((gap * tail).sum(2) / tail.sum(1) @ durations, np.maximum(scales - 1, 0))
     for seed, block in np.ndindex(gap.shape[:2]):
         earned = np.append(0, gap[seed, block, : durations[block]].cumsum())
         lead[seed] += np.interp(scales * durations[block], np.arange(len(earned)), earned)
     mean, dwells = lead.mean(0), scales * durations.mean()
     swaps = np.flatnonzero(mean * mean[-1] < 0)
-    if not len(swaps) or mean[-1] * favoured < 0:
+    if not len(swaps) or mean[-1] * later < 0:
         return None, None, None
     at = swaps[-1]
     dwell = dwells[at] + (dwells[at + 1] - dwells[at]) * mean[at] / (mean[at] - mean[at + 1])
