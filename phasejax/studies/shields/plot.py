@@ -51,7 +51,7 @@ def draw(campaign: Campaign) -> Figure:
     lines.append(violations.axhline(campaign.max_risk, color="0.2", linestyle=":"))
     figure.legend(lines, [*labels, "budget"], loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle(
-        f"{campaign.game}: mean and range of {len(campaign.seeds)} seeds. "
+        f"{campaign.game}: mean and range over the seeds (n = {len(campaign.seeds)}). "
         "A learned shield's bound is about its model, not about the game."
     )
     return figure
