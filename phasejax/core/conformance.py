@@ -55,7 +55,7 @@ def _check_fields(env: Environment) -> None:
                 f"the field env{jax.tree_util.keystr(path)} holds a {type(leaf).__name__}, which JAX cannot "
                 "trace; declare it with `= pj.static()`"
             )
-    fields = {field.name: field for field in dataclasses.fields(env)}  # type: ignore[arg-type]
+    fields = {field.name: field for field in dataclasses.fields(env)}
     for name, value in vars(env).items():
         if name in fields and fields[name].metadata.get("static") and type(value).__hash__ is None:
             raise TypeError(
@@ -107,7 +107,7 @@ def _check_methods(env: Environment, key: PRNGKeyArray, action: Any) -> None:
 
 
 def _check_same(first: str, before: Any, second: str, after: Any, name: str) -> None:
-    if jax.tree.structure(before) != jax.tree.structure(after):
+    if len({jax.tree.structure(before), jax.tree.structure(after)}) > 1:
         raise TypeError(
             f"{name} changes structure: {first} gives {jax.tree.structure(before)}, and {second} gives "
             f"{jax.tree.structure(after)}. Return the same containers and keys from both"
@@ -240,7 +240,7 @@ def _random_action(env: Environment, key: PRNGKeyArray, mask: Any) -> Float[Arra
     space, leading = env.action_space, () if env.players is None else (env.players,)
     if isinstance(space, Box):
         # A policy's actions are clipped, so they often lie on a bound.
-        low, high = np.float32(space.low), np.float32(space.high)
+        low, high = np.array([space.low, space.high], np.float32)
         middle = np.where(np.isfinite(high - low), np.nan_to_num(low) / 2 + np.nan_to_num(high) / 2, 0)
         drawn = jax.vmap(space.sample)(jax.random.split(key, env.players or 1)).reshape(leading + space.shape)
         return jnp.clip(middle + 1.25 * (drawn - middle), low, high).astype(jnp.float32)

@@ -18,7 +18,7 @@ class PettingZooEnv(ParallelEnv):
         self._stepper, self._generator = stepper, np.random.default_rng()
         self.metadata, self.render_mode = {"name": type(stepper.env).__name__, "render_modes": []}, None
         self.possible_agents = [f"player_{player}" for player in range(stepper.env.players or 0)]
-        self.agents = []
+        self.agents: list[str] = []
         self.observation_spaces = {agent: stepper.observation_space() for agent in self.possible_agents}
         self.action_spaces = {agent: stepper.action_space() for agent in self.possible_agents}
 

@@ -121,7 +121,7 @@ class Listing:
             except (TypeError, ValueError):
                 table[at] = np.nan
         if (bad := ~np.isfinite(table).reshape(len(table), -1).all(axis=1)).any():
-            kind = f"vector of {size[0]} finite numbers" if rank else "finite number or flag"
+            kind = f"vector of {math.prod(size)} finite numbers" if rank else "finite number or flag"
             each = f", or one for each of {self.players} players" * (self.players > 1)
             at = int(bad.argmax())
             raise ValueError(f"{name} must be one {kind}{each}; in state {state(at)!r} it is {values[at]!r}")
