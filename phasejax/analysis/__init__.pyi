@@ -1,0 +1,60 @@
+from .regimes.ages import RewardByAge, reward_by_age
+from .regimes.budgets import SampleThreshold, sample_threshold
+from .regimes.decomposition import Decomposition, decompose
+from .regimes.explanation import Explanation, explain
+from .regimes.gating import gate, ungate
+from .regimes.gradients import GradientGeometry, gradient_geometry
+from .regimes.handoffs import HandoffThreshold, Intervention, boundary_intervention, handoff_threshold
+from .regimes.recovery import RecoveryTime, recovery_time
+from .regimes.settled import Heterogeneity, LearningGaps, heterogeneity, learning_gaps
+from .regimes.yardsticks import Yardstick, yardstick
+from .shields.audits import Audit, audit
+from .shields.safety import Safety, safety
+from .shifts.dynamics import DynamicsShift, dynamics_shift
+from .shifts.equivalence import Recovery, recovery
+from .shifts.logs import Log, read_log
+from .shifts.replay import Staleness, staleness
+from .shifts.sliding import Scan, scan
+from .shifts.transitions import Transitions
+
+__all__ = [
+    "Audit",
+    "Decomposition",
+    "DynamicsShift",
+    "Explanation",
+    "GradientGeometry",
+    "HandoffThreshold",
+    "Heterogeneity",
+    "Intervention",
+    "LearningGaps",
+    "Log",
+    "Recovery",
+    "RecoveryTime",
+    "RewardByAge",
+    "Safety",
+    "SampleThreshold",
+    "Scan",
+    "Staleness",
+    "Transitions",
+    "Yardstick",
+    "audit",
+    "boundary_intervention",
+    "decompose",
+    "dynamics_shift",
+    "explain",
+    "gate",
+    "gradient_geometry",
+    "handoff_threshold",
+    "heterogeneity",
+    "learning_gaps",
+    "read_log",
+    "recovery",
+    "recovery_time",
+    "reward_by_age",
+    "safety",
+    "sample_threshold",
+    "scan",
+    "staleness",
+    "ungate",
+    "yardstick",
+]
