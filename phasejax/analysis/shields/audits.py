@@ -166,7 +166,8 @@ def audit(
             (game, single, seed, structure_of(game), _kernels(game, single.shield), own)
             for single, own in zip(singles, every, strict=True)
         ]
-        found |= _played(*devices.stack(devices.run_each(replay, items)), singles[0].shield)
+        sums, most = devices.stack(devices.run_each(replay, items))
+        found |= _played(sums, most, singles[0].shield)
     found |= _solved(game, [single.shield for single in singles], every, wanted)
     return Audit(
         players=players,

@@ -85,7 +85,7 @@ def safety(
         upper=1 - lower_limit(count - violations, count, 0.025),
         gate_limit=gate_limit,
         passed=gate_limit <= max_risk,
-        uncertified_rate=1 - covered.mean(axis),
+        uncertified_rate=1 - np.asarray(covered).mean(axis),
         claim=claim(shield),
     )
 

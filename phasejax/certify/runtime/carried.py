@@ -87,7 +87,7 @@ def solve_floors(kernel: Kernel, radius: Float[Array, ""] | None) -> Bundle:
 
 def for_players(function: Callable[[Any], Any], items: Mapping[int, Any]) -> dict[int, Any]:
     """`function` of each player's item. Players whose items are shaped alike share its compiled code."""
-    groups, results = defaultdict(list), {}
+    groups, results = defaultdict(list), dict[int, Any]()
     for player, item in items.items():
         groups[devices.signature(item)].append(player)
     for players in groups.values():
@@ -98,7 +98,7 @@ def for_players(function: Callable[[Any], Any], items: Mapping[int, Any]) -> dic
 
 
 def _identity(env: Environment) -> tuple[tuple[str, int, str], dict[str, Any]]:
-    fields = dataclasses.fields(env)  # type: ignore[arg-type]
+    fields = dataclasses.fields(env)
     fixed = {field.name: plain(getattr(env, field.name)) for field in fields if field.metadata.get("static")}
     leaves = jax.tree.leaves_with_path(env)
     traced = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}

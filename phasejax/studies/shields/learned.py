@@ -330,9 +330,9 @@ def _(architecture: LearnedShield, plain: Stage, rollouts: int) -> Plan:
 
 def _when(due: Bool[Array, ""], change: Callable[[Knowledge], Knowledge], known: Knowledge) -> Knowledge:
     """A loop of one turn or none. Mapped over seeds, `lax.cond` would do the work at every update."""
-    return jax.lax.while_loop(lambda carry: carry[0], lambda carry: (False, change(carry[1])), (due, known))[
-        1
-    ]
+    return jax.lax.while_loop(
+        lambda carry: carry[0], lambda carry: (~carry[0], change(carry[1])), (due, known)
+    )[1]
 
 
 def _steps(leaf: Array) -> Array:

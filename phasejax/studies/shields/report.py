@@ -130,7 +130,7 @@ class Campaign:
             f"{returns.mean():.4g}" + (f" ± {returns.std(ddof=1):.3g}" if len(returns) > 1 else ""),
             f"{rates.mean():.3f}",
             f"{worst:.3f} [{lower:.3f}, {upper:.3f}]",
-            f"{'pass' if passed.all() else 'FAIL'} {passed.sum()}/{len(passed)}",
+            f"{'pass' if passed.all() else 'FAIL'} {passed.sum()}/{passed.size}",
             f"{condition.training_violation_rate[:, players].mean():.3f}",
             f"{frozen if uncertified is None else uncertified[:, players].mean():.3f}, {frozen:.3f}",
             ""
