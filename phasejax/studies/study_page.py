@@ -92,7 +92,7 @@ def _settings(study: Study) -> str:
         ),
         *(
             (field.name, *(getattr(run.ppo, field.name) for run in runs))
-            for field in dataclasses.fields(runs[0].ppo)  # type: ignore[arg-type]
+            for field in dataclasses.fields(runs[0].ppo)
             if field.name != "hidden"
         ),
     ]

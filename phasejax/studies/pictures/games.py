@@ -130,7 +130,7 @@ def heat(game: Game, position: Any, player: int, bound: Float[np.ndarray, " stat
 
 
 def _moved(position: Any, player: int, cell: tuple[int, ...]) -> Any:
-    players = np.array(position.players)
+    players: Any = np.array(position.players)
     if tuple(players[player]) == cell:
         return position
     players[player] = cell
