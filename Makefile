@@ -33,4 +33,5 @@ $(BIN)/python:
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-deps jaxmarl==0.2.0  # Its dependencies include CUDA wheels.
 	touch $@ .venv/.installed

@@ -4,6 +4,7 @@ Compilation and memory are measured in fresh processes, with no compilation cach
 """
 
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
@@ -47,7 +48,6 @@ def time_to_first_update(world, architecture, dwell, seeds, steps):
     def stop(*_):
         raise Compiled
 
-    jax.config.update("jax_enable_compilation_cache", False)
     session.Progress.add, train, env = stop, pj.train, getattr(pj.envs, world)(dwell=dwell)
     began = time.perf_counter()
     try:
@@ -88,9 +88,7 @@ def haps():
         lambda: train(stage, learner, 1),
     )
     simulation, training = np.median([list(map(seconds, works)) for _ in range(4)][1:], 0)
-    print(
-        f"HAPS: simulation takes {simulation:.2f} s of an update's {training:.2f} s, {simulation / training:.0%}"
-    )
+    print(f"HAPS simulation: {simulation:.2f} s of an update's {training:.2f} s, {simulation / training:.0%}")
 
 
 def peak_of_training(steps):
@@ -107,9 +105,7 @@ def peak_of_sweep(points):
 
 def tenfold(what, function, size):
     small, large = afresh(function, size), afresh(function, 10 * size)
-    print(
-        f"Peak memory at {size:,} and {10 * size:,} {what}: {small:.0f} and {large:.0f} MB, {large / small - 1:+.1%}"
-    )
+    print(f"Peak memory at {size:,} and {10 * size:,} {what}: {small:.0f} and {large:.0f} MB")
 
 
 def overhead():
@@ -136,5 +132,6 @@ PARTS = {
 }
 
 if __name__ == "__main__":
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     for name in sys.argv[1:] or PARTS:
         PARTS[name]()

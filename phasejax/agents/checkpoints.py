@@ -1,4 +1,4 @@
-"""A folder from which training goes on. It keeps the two newest checkpoints, and one run holds it at a time."""
+"""A folder from which training goes on. It keeps the two newest checkpoints, for one run at a time."""
 
 import os
 import re
@@ -151,7 +151,7 @@ class Checkpoints:
                 f"\n  {name} was {stored[name]}, and is now {self.settings[name]}" for name in differing[:20]
             )
             raise ValueError(
-                f"{self.folder} was written with other settings; restore them, or choose another folder:{lines}"
+                f"{self.folder} has other settings; restore them, or choose another folder:{lines}"
             )
 
     def _numbers(self) -> list[int]:
@@ -199,7 +199,7 @@ def _restore(
         name = _name(prefix, path)
         if name not in arrays or (wanted is not ... and arrays[name].shape[1:] != wanted.shape):
             raise ValueError(
-                f"the checkpoint's {name} does not fit this run; it was written with another network or environment"
+                f"the checkpoint's {name} does not fit; it is from another network or environment"
             )
         return arrays[name]
 

@@ -145,7 +145,7 @@ def play(
 ) -> Record:
     """Fold `note` over the steps of `episodes` episodes of one seed's policy, played side by side.
 
-    `policy` may be a script for one episode instead. With `entry`, the episodes start there and not at a reset.
+    `policy` may be a script for one episode instead. With `entry`, the episodes start there, not at a reset.
     """
     dwells = dwell_table(env.schedule)
     reset_key, key = jax.random.split(key)

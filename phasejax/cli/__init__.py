@@ -1,4 +1,4 @@
-"""The `phasejax` command. Each subcommand is a module with a `Command` dataclass, and imports JAX only to run."""
+"""The `phasejax` command. A subcommand is a module with a `Command`, and imports JAX only to run."""
 
 import importlib
 import sys

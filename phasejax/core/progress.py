@@ -1,4 +1,4 @@
-"""Progress with a rate and the time left: a bar in a terminal or a notebook, and a line now and then in a log."""
+"""Progress with a rate and the time left: a bar in a terminal or notebook, or lines in a log."""
 
 import html
 import sys

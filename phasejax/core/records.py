@@ -1,4 +1,4 @@
-"""Nested results as JSON and named arrays, and back. Only listed classes are built, and none of their code runs."""
+"""Nested results as JSON and named arrays, and back. Only listed classes are built, without their code."""
 
 import dataclasses
 import pkgutil

@@ -43,7 +43,7 @@ class HAPS(Environment):
 
     Args:
         phases, dwell: how many phases (20) and the steps that each lasts (500); or give a `schedule`.
-        layout, seed: how two hotspots move between phases ("maxjump", "neighbour" or "random"), and its seed (0).
+        layout, seed: how two hotspots move between phases ("maxjump", "neighbour" or "random"), and its seed.
         hotspots: instead of a layout, a list of (i, j) cells of the 5×5 grid for each phase.
         platforms, capacity: how many platforms there are, and the users that each can serve.
         cycles: passes through the schedule in an episode (2).

@@ -1,4 +1,4 @@
-"""The stored form of policies, runs and studies. A class may move, or gain a field with a default; names stay."""
+"""The stored form of policies, runs and studies. A class may move, or gain a field with a default."""
 
 from collections.abc import Mapping
 from typing import Any

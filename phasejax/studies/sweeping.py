@@ -145,7 +145,7 @@ class _Job:
         for name, values in (measure(env, run) if measure else {}).items():
             if np.shape(values)[:1] != (len(seeds),):
                 raise ValueError(
-                    f"measure's {name!r} needs one value for each of {len(seeds)} seeds, not shape {np.shape(values)}"
+                    f"measure's {name!r} needs {len(seeds)} values, one a seed, not shape {np.shape(values)}"
                 )
             columns[name] = np.array(values)
         fixed = {**self.point, "architecture": self.name, "steps": run.steps}

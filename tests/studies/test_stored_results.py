@@ -1,4 +1,4 @@
-"""Saved results. The folders in `saved` were written by the first version of each format, and never change."""
+"""The folders in `saved` were written by the first version of each format, and never change."""
 
 import dataclasses
 import pkgutil

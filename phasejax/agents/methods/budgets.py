@@ -36,8 +36,8 @@ def portion(count: int, share: float, *, least: int = 1, leaving: int = 1) -> in
 def recast(plain: Stage, kind: type[Architecture], **options: bool) -> Network:
     """The network of a helping stage: a plain `kind` with the method's own body and features."""
     own = plain.network.architecture
-    common: dict[str, Any] = {"clock": own.clock, "occurrence": own.occurrence, "body": own.body}
-    return dataclasses.replace(plain.network, architecture=kind(**common | options))
+    common: dict[str, Any] = {"clock": own.clock, "occurrence": own.occurrence, "body": own.body} | options
+    return dataclasses.replace(plain.network, architecture=kind(**common))
 
 
 def check_share(architecture: Architecture, name: str, *, optional: bool = False) -> None:

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import phasejax as pj
-from phasejax.agents.course import finish
 from phasejax.agents.methods.entries import Bank, Entering
 from phasejax.agents.methods.handoff import VISITS, collect
 from phasejax.agents.plans import plan
 from phasejax.agents.run import policy_of
+from phasejax.agents.session import train_all
 from phasejax.agents.training import new_course
 from phasejax.core.progress import Progress
 from phasejax.core.pytree import take
@@ -20,7 +20,7 @@ from tests.agents.methods.relay import ROLLOUT, TINY, Relay, relay
 def course():
     method = pj.HandoffAware(warm_start=True, rounds=2)
     course = new_course(relay(), method, steps=90 * ROLLOUT, seeds=1, ppo=TINY, evaluations=0)
-    finish([course], Progress("", 1, shown=False))
+    train_all({"": course}, Progress("", 1, shown=False))
     return course
 
 
