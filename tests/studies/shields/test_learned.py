@@ -59,7 +59,8 @@ def test_the_floor_never_falls_and_all_levels_keeps_it_at_zero(campaign):
     method = dataclasses.replace(LEARNED, mode="all_levels", radius=1.0)
     run = pj.train(GAME, method, steps=UPDATES * 256, seeds=2, ppo=PPO, progress=False)
     assert (run.metrics["floor"][..., 0] == 0).all()
-    assert (run.metrics["overshoot"][:, FIRST + 1 :, 0] == 0).all()
+    # NaN in the rollout of a refresh, whose episodes all began under the levels before.
+    assert np.nanmax(run.metrics["overshoot"][..., 0]) == 0
 
 
 def test_a_saved_run_keeps_the_unpadded_bundle_and_is_audited_under_the_padded_one(campaign):
