@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from phasejax.agents.architectures import Multipolicy, Shared
+from phasejax.agents.architectures import Architecture, Multipolicy, Shared
 from phasejax.agents.network import Network, dwell_table
 from phasejax.agents.policy import Policy
 from phasejax.analysis.regimes.probes import check_whole_schedule, seeds_of
@@ -41,7 +42,7 @@ def gate(env: Environment, specialists: Sequence[Policy]) -> Policy:
     params, obs_moments, return_moments = jax.tree.map(
         lambda *leaves: jnp.concatenate(leaves, first.stream.ndim - 1), *parts
     )
-    architecture = Multipolicy(clock=first.architecture.clock, occurrence=first.architecture.occurrence)
+    architecture = Multipolicy(**_features(first))
     dwells = dwell_table(env.schedule)
     return first.replace(
         params=params,
@@ -56,7 +57,7 @@ def ungate(policy: Policy) -> list[Policy]:
     """The specialists of a `Multipolicy`, each as a policy of its own that acts alike in every phase."""
     if not isinstance(policy, Policy) or not policy.network.specialised:
         raise TypeError(f"policy must be the policy of a Multipolicy run, not {policy!r}")
-    blind = Shared(phase=False, clock=policy.architecture.clock, occurrence=policy.architecture.occurrence)
+    blind = Shared(phase=False, **_features(policy))
     network = dataclasses.replace(policy.network, architecture=blind)
     return [
         policy.replace(params=params, obs_moments=obs_moments, return_moments=return_moments, network=network)
@@ -69,11 +70,17 @@ def _network(policy: Policy, index: int) -> tuple:
     return jax.tree.map(lambda leaf: np.take(leaf, [index], policy.stream.ndim - 1), learned)
 
 
+def _features(policy: Policy) -> dict[str, Any]:
+    own = policy.architecture
+    if own.clock and type(own).clock_features is not Architecture.clock_features:
+        raise ValueError(f"{type(own).__name__} reads a clock of its own, which a plain specialist lacks")
+    return {"clock": own.clock, "occurrence": own.occurrence, "body": own.body}
+
+
 def _aspects(policy: Policy) -> dict[str, object]:
     return {
         "hidden": policy.network.hidden,
-        "clock": policy.architecture.clock,
-        "occurrence": policy.architecture.occurrence,
+        **_features(policy),
         "normalize_obs": policy.obs_moments is not None,
         "normalize_reward": policy.return_moments is not None,
         "seeds": policy.stream.shape[:-1],

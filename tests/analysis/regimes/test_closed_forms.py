@@ -1,5 +1,6 @@
 """A cart on a rail, under policies written by hand, for which every diagnostic can be worked out."""
 
+import dataclasses
 import subprocess
 import sys
 
@@ -285,3 +286,9 @@ def test_regimes(difference, settled_gain, loss, improvement, regime):
 def test_analysis_imports_without_jax():
     code = "import sys, phasejax.analysis as a; assert 'decompose' in dir(a) and 'jax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_specialists_with_a_clock_of_their_own_cannot_be_ungated():
+    network = dataclasses.replace(SPECIALISTS.network, architecture=pj.Coordinated())
+    with pytest.raises(ValueError, match="a clock of its own"):
+        analysis.ungate(SPECIALISTS.replace(network=network))
