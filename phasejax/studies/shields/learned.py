@@ -128,7 +128,7 @@ class Shielding(Stage):
     def fresh(self, key: PRNGKeyArray, member: Int[Array, ""]) -> Learner:
         opponents = jax.vmap(lambda _: Opponent.start(self.structure, self.levels))(jnp.array(self._shielded))
         known = Knowledge(
-            shield=self.open_shield(),
+            shield=jax.tree.map(jnp.asarray, self.open_shield()),  # A game's fields may be Python numbers.
             world=WorldModel.start(jax.random.fold_in(key, 2**31), self.structure),
             probability=jnp.ones(len(self.structure.successor), jnp.float32),
             opponents=opponents,
