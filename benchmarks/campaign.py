@@ -3,9 +3,9 @@
     python benchmarks/campaign.py chicken pursuit --out benchmarks/results/campaign-{game}.json
     python benchmarks/campaign.py --table
 
-A learned shield that fails the gate is audited. If its padded variant fails too, wider paddings are tried in
-turn, as far as the margin allows. A file is rewritten after every round, so a run that is cut short keeps
-its results. Games are independent, so each may have a process of its own.
+The learned shield is audited, and so is each variant that fails the gate. If both it and its padded variant
+fail, wider paddings are tried in turn, as far as the margin allows. A file is rewritten after every round, so
+a run that is cut short keeps its results. Give each game a process of its own to have its own peak memory.
 """
 
 import argparse
@@ -31,17 +31,21 @@ def rounds(name, options):
     options = options | {"checkpoint": options["checkpoint"] and options["checkpoint"] / name}
     campaign = pj.shield_campaign(game, audit="none", **options)
     print(campaign, flush=True)
-    yield (result := fields(campaign))
+    result, run = fields(campaign), campaign.runs["learned"]
+    # The step by which each seed's and player's floor had reached its final level.
+    floors = run.metrics["floor"][..., list(campaign.players)]
+    result["floor_settled"] = np.array(run.metric_steps)[(floors == floors[:, -1:]).argmax(1)].tolist()
+    yield result
     audits = {}
     for key, condition in campaign.conditions.items():
-        if condition.floor is not None and not condition.safety.passed.all():
+        if key == "learned" or (condition.floor is not None and not condition.safety.passed.all()):
             # The variants' models are alike, so the solver's two audits are made of the learned shield alone.
             only = ("gap", "dominance", *(("margin", "mixed") if key == "learned" else ()))
             audits[key] = pj.analysis.audit(game, campaign.runs[key], only=only)
             result["conditions"][key]["audit"] = fields(audits[key])
             print(key, audits[key], sep="\n", flush=True)
             yield result
-    if "learned" in audits:
+    if not campaign.conditions["learned"].safety.passed.all():
         margin = np.take_along_axis(audits["learned"].margin.lower, audits["learned"].floor[..., None], -1)
         for radius in WIDER:
             padded = (c["safety"]["passed"] for c in result["conditions"].values() if c["radius"])
