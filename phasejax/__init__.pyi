@@ -22,6 +22,8 @@ from .core.schedule import Schedule
 from .core.spaces import Box, Discrete, MultiDiscrete
 from .studies.calibration import calibrate
 from .studies.comparison import Study, compare
+from .studies.paper.reproduction import reproduce
+from .studies.paper.results import Reproduction
 from .studies.pictures.animation import Animation, animate
 from .studies.pictures.scene import draw
 from .studies.piloting import Pilot, pilot
@@ -54,6 +56,7 @@ __all__ = [
     "PCGrad",
     "Pilot",
     "Policy",
+    "Reproduction",
     "Run",
     "Schedule",
     "Shared",
@@ -76,6 +79,7 @@ __all__ = [
     "make_train",
     "pilot",
     "play",
+    "reproduce",
     "save",
     "shield",
     "shield_campaign",

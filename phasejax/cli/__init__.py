@@ -10,6 +10,7 @@ from phasejax.core import checks
 
 COMMANDS = {
     "compare": "share one policy across phases, or specialise?",
+    "reproduce": "run a table or a figure of the paper",
     "certify": "bound the probability of ever reaching an unsafe state",
     "shield": "train in a game with and without shields, and test the budget",
     "shift": "did the environment really move, or is that noise?",
@@ -21,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if name in ("-h", "--help"):
         print("usage: phasejax COMMAND [--help] ...\n\nReinforcement learning in a world that changes.\n")
-        print("\n".join(f"  {command:<9}{summary}" for command, summary in COMMANDS.items()))
+        print("\n".join(f"  {command:<11}{summary}" for command, summary in COMMANDS.items()))
         return 0
     try:
         module = importlib.import_module(f"{__name__}.{checks.choice('command', name, COMMANDS)}")

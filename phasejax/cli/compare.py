@@ -26,7 +26,7 @@ class Command(World):
     architectures: tuple[str, ...] = ("shared", "multihead", "multipolicy")
     """Which to train. docs/methods.md names more, such as warmstart, handoffaware and pcgrad."""
     hidden: tuple[int, ...] | None = None
-    """Layer widths; by default the paper's 256 256."""
+    """Layer widths; by default 256 256."""
     learning_rate: float | None = None
     """Adam's step size; by default 3e-4."""
     stagger: bool = False

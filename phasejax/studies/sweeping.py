@@ -48,6 +48,7 @@ def sweep(
     seeds: Seeds = 5,
     architectures: Architectures = None,
     ppo: PPO | None = None,
+    evaluations: int = 1,
     episodes: int | None = None,
     stochastic: bool = False,
     measure: Measure | None = None,
@@ -62,6 +63,7 @@ def sweep(
         env: an environment, or a function that makes one from a point's parameters, such as its class.
         over: {name: values} for every combination, or a list of {name: value}. A name is "steps", a field
             of `PPO`, or an argument of `env`.
+        evaluations: points on each run's learning curve, of which the table has the last.
         measure: given a point's environment and run, returns further columns with one value a seed.
         checkpoint: a folder that keeps every finished run, which column "run" then names. A rerun trains
             only what is missing, also after points are added.
@@ -74,11 +76,12 @@ def sweep(
         raise TypeError(f"ppo must be a PPO, such as PPO(hidden=(64, 64)), not {ppo!r}")
     if measure is not None and not callable(measure):
         raise TypeError(f"measure must be a function of an environment and a run, not {measure!r}")
+    checks.whole("evaluations", evaluations)
     chosen, jobs = named_architectures(architectures), []
     for point in _points(over):
         world, budget, settings = _resolve(point, env, steps, ppo)
         scorer(world, episodes, stochastic)
-        for name, course in matched_courses(world, chosen, budget, seeds, settings, 1).items():
+        for name, course in matched_courses(world, chosen, budget, seeds, settings, evaluations).items():
             identity = digest([settings_of(course), episodes, stochastic])[:16]
             jobs.append(_Job(point, name, course, identity))
 

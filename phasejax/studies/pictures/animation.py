@@ -3,7 +3,7 @@
 import base64
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -112,6 +112,15 @@ def animate(
     gif, pauses = io.BytesIO(), [1000 / fps] * (len(images) - 1) + [max(1000 / fps, 1500)]
     images[0].save(gif, "GIF", save_all=True, append_images=images[1:], duration=pauses, loop=0)
     return Animation(gif=gif.getvalue(), steps=shown, returns=np.stack(returns))
+
+
+def states_at(env: Environment, policy: Policy, steps: Sequence[int]) -> Iterator[State]:
+    """The states of one episode after each of the rising numbers of `steps`, on the host."""
+    env, script = _scripted(env, policy, False)
+    moment = _start(env, 0)
+    for until in steps:
+        moment = _advance(env, script, moment, until)
+        yield jax.device_get(moment.state)
 
 
 def _scripted(env: Environment, policy: Any, stochastic: bool) -> tuple[Environment, Any]:

@@ -1,0 +1,159 @@
+"""Our values beside the paper's."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jaxtyping import Float
+
+from phasejax.analysis.paired import Difference, Interval, over_seeds
+from phasejax.analysis.regimes.results import Result, table
+from phasejax.analysis.regimes.yardsticks import has_yardstick, yardstick
+from phasejax.core.figure import Figure
+from phasejax.studies.paper.exhibit import GAP, REWARD, Exhibit, Measured, Trained
+from phasejax.studies.paper.measures import SAFE_GOAL
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Cell:
+    """One quantity of one method in one row. What does not apply, or the paper does not print, is None."""
+
+    row: str
+    method: str
+    quantity: str
+    steps: int
+    seeds: tuple[int, ...]
+    values: Float[np.ndarray, " seeds"]
+    mean: float
+    interval: Interval | None
+    """95%, by Student's t."""
+    share: float | None
+    """A reward as a share of the environment's `yardstick`."""
+    paper: float | None
+    difference: Difference | None
+    """Minus the row's first method, paired by seed."""
+    paper_difference: float | None
+    ranking: str | None
+    """Whether `difference` has the paper's sign: "agrees", "disagrees", or "undecided" while it may be 0."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Reproduction(Result):
+    """One table or figure of the paper, as we measure it."""
+
+    name: str
+    title: str
+    preset: str
+    changes: tuple[str, ...]
+    """How the training departs from the paper's."""
+    cells: tuple[Cell, ...]
+    figure: Figure | None = field(default=None, repr=False)
+    """None for a table."""
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
+        """The figure, which is also saved if `path` is given."""
+        if self.figure is None:
+            raise ValueError(f"{self.name} is a table, and has no picture; print it, or use to_frame()")
+        if path is not None:
+            self.figure.savefig(path, dpi=110)
+        return self.figure
+
+    def to_frame(self) -> "DataFrame":
+        """A line for each cell and seed."""
+        import pandas
+
+        shared = ("row", "method", "quantity", "steps", "paper")
+        return pandas.DataFrame(
+            {name: getattr(cell, name) for name in shared} | {"seed": seed, "value": value}
+            for cell in self.cells
+            for seed, value in zip(cell.seeds, cell.values, strict=True)
+        )
+
+    def __str__(self) -> str:
+        header = (
+            "row,method,quantity,seeds,ours [95% interval],of best,paper,minus the first,in the paper,ranking"
+        )
+        columns = zip(header.split(","), *map(_texts, self.cells), strict=True)
+        head, *lines = zip(*(column for column in columns if any(column[1:])), strict=True)
+        return f"{heading(self.name, self.title, self.preset, self.changes)}\n{table(head, lines)}"
+
+
+def heading(name: str, title: str, preset: str, changes: Sequence[str]) -> str:
+    return f"{name}. {title}. Preset {preset}: {', '.join(changes) or 'the settings of the paper'}."
+
+
+def cells_of(trained: Trained, measured: Measured) -> list[Cell]:
+    row, (baseline, run) = trained.row, next(iter(trained.runs.items()))
+    scored = any(quantity == REWARD for _, quantity in measured) and has_yardstick(trained.env)
+    best = yardstick(trained.env) if scored else None
+    cells = []
+    for (method, quantity), values in measured.items():
+        own, paper = over_seeds(values), row.paper.get((method, quantity))
+        difference, theirs = None, None
+        if method == GAP:
+            difference, theirs = own, paper
+        elif method != baseline and quantity in (REWARD, SAFE_GOAL):
+            difference = over_seeds(values - measured[baseline, quantity])
+            if paper is not None and (baseline, quantity) in row.paper:
+                theirs = paper - row.paper[baseline, quantity]
+        cells.append(
+            Cell(
+                row=row.name,
+                method=method,
+                quantity=quantity,
+                steps=run.steps,
+                seeds=run.seeds or (),
+                values=values,
+                mean=own.mean,
+                interval=own.interval,
+                share=float(best.share(own.mean)) if best and quantity == REWARD else None,
+                paper=paper,
+                difference=difference,
+                paper_difference=theirs,
+                ranking=_ranking(difference, theirs),
+            )
+        )
+    return cells
+
+
+def drawn(exhibit: Exhibit, results: Sequence[tuple[Trained, Measured]], title: str) -> Figure | None:
+    if exhibit.draw is None:
+        return None
+    figure = Figure(figsize=(10, 4.4), layout="constrained")
+    exhibit.draw(figure, results)
+    figure.suptitle(title, fontsize=10, wrap=True)
+    return figure
+
+
+def _ranking(ours: Difference | None, theirs: float | None) -> str | None:
+    if ours is None or not theirs:
+        return None
+    return "undecided" if not ours.sign else "agrees" if ours.sign * theirs > 0 else "disagrees"
+
+
+def _texts(cell: Cell) -> list[str]:
+    def shown(value: object, form: str) -> str:
+        return "" if value is None else format(value, form)
+
+    interval = "" if cell.interval is None else " [{:.4g}, {:.4g}]".format(*cell.interval)
+    counted = int(np.isfinite(cell.values).sum())
+    return [
+        cell.row,
+        cell.method,
+        cell.quantity,
+        str(counted) if counted == len(cell.seeds) else f"{counted} of {len(cell.seeds)}",
+        f"{cell.mean:.4g}{interval}",
+        shown(cell.share, ".0%"),
+        shown(cell.paper, ".4g"),
+        *(
+            ("", "")
+            if cell.method == GAP
+            else (shown(cell.difference, ""), shown(cell.paper_difference, "+.4g"))
+        ),
+        shown(cell.ranking, ""),
+    ]
