@@ -123,7 +123,7 @@ class Command:
                 "the number of logs to scan (name the folder of a run's monitor files)", len(logs), most=1
             )
             return analysis.scan(logs[0].returns, window=self.window, seed=self.seed, **options)
-        self._refuse("without --scan", "window")
+        self._refuse("without --scan", "window", "seed")
         if len(logs) == 1:
             names, parts = self._divide(logs[0])
         else:

@@ -78,6 +78,7 @@ def test_an_experiment(capsys):
         ("two.csv --margin 1", "a recovery needs three"),
         ("two.csv --column score", "'phase', 'return'"),
         ("two.csv --window 5", "--window does not apply"),
+        ("two.csv --seed 5", "--seed does not apply"),
         ("first.txt second.txt --split 5", "--split does not apply"),
         ("--paired", "--paired does not apply"),
     ],
