@@ -5,9 +5,9 @@
     python benchmarks/coordinated.py --rows               # only print what is stored
     python benchmarks/coordinated.py --pretrain-share 0 --seeds 100 101 --results trial.json
 
-Every row is one `pj.compare` with seeds 0 to 4, [64, 64] networks, and the paper's budget and PPO settings.
-Its per-seed numbers are merged into `--results` as soon as it ends. The exit status is 1 if a printed row
-misses.
+Every row is one `pj.sweep` with seeds 0 to 4, [64, 64] networks, and the paper's budget and PPO settings.
+Its per-seed numbers are merged into `--results` as soon as it ends, and its runs are shared with `phasejax
+reproduce` through `--checkpoint`. The exit status is 1 if a printed row misses.
 
 "No worse" means that the paired 95% interval of the difference is not wholly below 0, and that the mean falls
 short by at most 3% of the rival's. A rate is steps a second in `pj.train`, compilation excluded, with the KL
@@ -30,6 +30,7 @@ import phasejax as pj
 from phasejax.agents.settings import complete
 from phasejax.analysis.paired import over_seeds
 from phasejax.core import devices
+from phasejax.studies.paper.measures import SAFE_GOAL_EPISODES
 
 HIDDEN, SEEDS = (64, 64), (0, 1, 2, 3, 4)
 TOLERANCE, SAFE_SHARE, RATE_SHARE = 0.03, 0.9, 0.8
@@ -44,11 +45,10 @@ class Row:
     steps: int
     rivals: tuple[str, ...]
     """Coordinated is held to the best of these; with none, to taking the safe goal."""
-    episodes: int | None = None
 
 
 ROWS = {
-    "two-goal": Row(partial(Grid.two_goal, rho=0.9), 3_000_000, (), episodes=200),
+    "two-goal": Row(partial(Grid.two_goal, rho=0.9), 3_000_000, ()),
     "closed-trap": Row(Grid.closed_trap, 3_000_000, ("shared",)),
     "bottleneck": Row(Grid.bottleneck, 3_000_000, ("multipolicy",)),
     "haps-100": Row(partial(pj.envs.HAPS, phases=20, dwell=100), 5_000_000, ("shared", "multipolicy")),
@@ -64,27 +64,28 @@ def pass_steps(env):
     return env.phases * ppo.num_envs * ppo.rollout_steps
 
 
-def scores(row, method, steps_scale, seeds):
+def safe_goal(env, run):
+    played = pj.evaluate(env, run.policy, episodes=SAFE_GOAL_EPISODES)
+    return {"safe_goal": np.mean(played.info["safe_goal"], 1)}
+
+
+def scores(row, method, steps_scale, seeds, checkpoint):
     env = row.env()
-    study = pj.compare(
+    table = pj.sweep(
         env,
+        [{}],
         steps=max(round(row.steps * steps_scale), pass_steps(env)),
         seeds=seeds,
         architectures=dict(zip(NAMES, (pj.Shared(), pj.Multipolicy(), method), strict=True)),
         ppo=pj.PPO(hidden=HIDDEN),
-        evaluations=0,
-        episodes=row.episodes,
-        explain=False,
+        measure=None if row.rivals else safe_goal,
+        checkpoint=checkpoint,
         progress=sys.stderr.isatty(),
     )
-    if row.rivals:
-        per_seed = study.scores
-    else:
-        per_seed = {name: result.info["safe_goal"].mean(1) for name, result in study.evaluations.items()}
-    (steps,) = set(study.steps.values())
-    return {"steps": steps, "seeds": list(study.seeds)} | {
-        name: np.round(np.float64(per_seed[name]), 5).tolist() for name in NAMES
-    }
+    values = table["reward_per_step" if row.rivals else "safe_goal"].astype(float).round(5)
+    (steps,) = set(table.steps)
+    per_seed = {name: values[table.architecture == name].tolist() for name in NAMES}
+    return {"steps": steps, "seeds": list(seeds)} | per_seed
 
 
 def rates(row, method, steps_scale, seeds):
@@ -148,6 +149,7 @@ def main(
     seeds: tuple[int, ...] = SEEDS,
     pretrain_share: float = pj.Coordinated.pretrain_share,
     results: Path = RESULTS,
+    checkpoint: Path = Path("paper-runs"),
 ):
     """Run the named rows at `steps_scale` times the paper's budgets, and print all that `results` holds."""
     if unknown := set(rows) - {*ROWS, "rate"}:
@@ -160,7 +162,7 @@ def main(
         if name == "rate":
             result = {task: rates(ROWS[task], method, steps_scale, seeds) for task in TIMED}
         else:
-            result = scores(ROWS[name], method, steps_scale, seeds)
+            result = scores(ROWS[name], method, steps_scale, seeds, checkpoint)
         # Read again, as other rows may be running beside this one.
         stored = json.loads(results.read_text()) if results.exists() else {}
         stored[name] = result | {"setting": f"{device}, {pretrain_share=}"}
