@@ -13,6 +13,7 @@ from phasejax.certify.sample_study import AmbiguityStudy, ambiguity_study
 from phasejax.certify.solver import solve, solve_batch
 from phasejax.certify.validator import Validation, validate
 from phasejax.core.graph import Graph
+from phasejax.core.phase_graph import PhaseGraph
 
 __all__ = [
     "AmbiguitySet",
@@ -20,6 +21,7 @@ __all__ = [
     "Certificate",
     "Graph",
     "Margin",
+    "PhaseGraph",
     "PureAgainstMixed",
     "Validation",
     "ambiguity_set",

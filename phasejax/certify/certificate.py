@@ -9,7 +9,7 @@ from jaxtyping import Float
 from phasejax.certify.report import describe, statements
 from phasejax.core import markup
 from phasejax.core.binding import digest
-from phasejax.core.graph import Graph
+from phasejax.core.phase_graph import AnyGraph, PhaseGraph
 
 Status = Literal["certified", "certified_on_declared_reset_support", "infeasible", "invalid"]
 
@@ -36,7 +36,8 @@ class Certificate:
     """The safest action of each state, -1 where play has ended. If `mixed`, probabilities, [states, actions].
     With a `horizon`, it has a leading axis for the steps already taken."""
     upper_by_time: Float[np.ndarray, "horizon+1 states"] | None
-    """With a `horizon`, the bound after each number of steps. Its first row is `upper`."""
+    """With a `horizon`, the bound after each number of steps. Its first row is `upper`.
+    For a `PhaseGraph` the steps fix the time in the cycle, so this and `policy` list only physical states."""
     solver_converged: bool
     certificate_inductive: bool
     reset_feasible: bool
@@ -46,7 +47,7 @@ class Certificate:
     mixed: bool
     horizon: int | None
     precision: str
-    graph: Graph
+    graph: AnyGraph
     graph_hash: str
     hash: str
     """The SHA-256 of every other field, taken when it was solved."""
@@ -71,6 +72,11 @@ class Certificate:
 
     def _repr_html_(self) -> str:
         return markup.table((), statements(self))
+
+
+def first_bound(graph: AnyGraph, by_time: np.ndarray) -> Float[np.ndarray, " states"]:
+    """The `upper` that goes with an `upper_by_time`."""
+    return graph.first_met(by_time) if isinstance(graph, PhaseGraph) else by_time[0]
 
 
 # Saved files hold this hash, so the list is part of their format.

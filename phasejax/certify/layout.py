@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from phasejax.certify import structure
-from phasejax.certify.rows import Rows, kept_positive, namespace, offsets, spans
+from phasejax.certify.rows import Rows, kept_positive, namespace
+from phasejax.core.edges import offsets, spans
 from phasejax.core.pytree import Frozen, static
 
 _SMALL = 1024
@@ -89,20 +90,59 @@ def build(rows: Rows, *, danger: structure.Danger | None = None, block_states: i
         order, component = structure.solving_order(rows, live)
     else:
         block_states = max(len(order), 1)
-    actions, replies = rows.actions[order], rows.replies[order]
-    row = spans(rows.first_row[order], actions * replies)
-    first_row, width = offsets(actions * replies), rows.width[row]
     while True:
         cuts, restart = _blocks(component, block_states)
-        states, lines = _Groups((actions, replies), cuts), _Groups((width,), first_row[cuts])
-        if len(restart) == 1 or states.room + lines.room <= _MOST_WASTE * (len(row) + width.sum()):
+        row, states, lines = _grouped(rows, order, cuts)
+        if len(restart) == 1 or states.room + lines.room <= _MOST_WASTE * (len(row) + rows.width[row].sum()):
             break
         block_states *= 4
 
     zero = len(restart) * states.per_block
     slot = (zero + rows.unsafe).astype(np.uint32)
     slot[order] = states.block * states.per_block + states.place
-    target = slot[rows.successor]
+    return _filled(rows, order, row, states, lines, restart, slot, zero)
+
+
+def build_laws(
+    rows: Rows, laws: Int[np.ndarray, " blocks"], physical: int
+) -> tuple[Layout, Int[np.ndarray, "blocks physical"]]:
+    """A block for each of these laws of a PhaseGraph, and each state's place in it, or -1 if it has no rows.
+
+    The slots that a block reads are the physical states, in their own order.
+    """
+    live = rows.actions.reshape(-1, physical)[laws] > 0
+    order = (laws[:, None] * physical + np.arange(physical))[live]
+    row, states, lines = _grouped(rows, order, offsets(live.sum(axis=1)))
+    place = np.full(live.shape, -1, np.int32)
+    place[live] = states.place
+    restart, slot = np.arange(len(laws), dtype=np.int32), np.arange(physical, dtype=np.uint32)
+    return _filled(rows, order, row, states, lines, restart, slot, 0), place
+
+
+def _grouped(rows: Rows, order: np.ndarray, cuts: np.ndarray) -> tuple[np.ndarray, "_Groups", "_Groups"]:
+    """The rows of the states in `order`, and the groups of those states and of those rows."""
+    actions, replies = rows.actions[order], rows.replies[order]
+    row = spans(rows.first_row[order], actions * replies)
+    return (
+        row,
+        _Groups((actions, replies), cuts),
+        _Groups((rows.width[row],), offsets(actions * replies)[cuts]),
+    )
+
+
+def _filled(
+    rows: Rows,
+    order: np.ndarray,
+    row: np.ndarray,
+    states: "_Groups",
+    lines: "_Groups",
+    restart: np.ndarray,
+    slot: np.ndarray,
+    idle: int,
+) -> Layout:
+    """A row that only pads its group reads the slot `idle`, with weight 0."""
+    actions, replies, width = rows.actions[order], rows.replies[order], rows.width[row]
+    first_row, target = offsets(actions * replies), slot[rows.successor]
     start, last = np.append(rows.first_edge[row], 0), np.append(width - 1, -1)
     edges, successors = [], []
     for (span,), member in zip(lines.shapes, lines.members, strict=True):
@@ -112,7 +152,7 @@ def build(rows: Rows, *, danger: structure.Danger | None = None, block_states: i
             last[member][:, None],
         )
         edges.append(np.where(step <= end, first + step, -1).astype(np.int32, copy=False))
-        successors.append(np.where(end >= 0, target[first + np.minimum(step, end)], np.uint32(zero)))
+        successors.append(np.where(end >= 0, target[first + np.minimum(step, end)], np.uint32(idle)))
     matrices, place = [], np.append(lines.place, 0).astype(np.uint32)
     for (tall, wide), member in zip(states.shapes, states.members, strict=True):
         member = member[:, None, None]

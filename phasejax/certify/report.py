@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from phasejax.core.phase_graph import PhaseGraph
+
 
 def rounded(value: float, *, up: bool, digits: int = 7) -> str:
     """Rounded away from the true value, so that a printed bound is still a bound."""
@@ -23,6 +25,7 @@ def describe(certificate: Any) -> str:
 
 def statements(certificate: Any) -> list[tuple[str, str]]:
     graph = certificate.graph
+    phased = isinstance(graph, PhaseGraph)
     who = "the player" if graph.binding is None else f"player {graph.binding.player}"
     when = (
         "ever reaches" if certificate.horizon is None else f"reaches, within {certificate.horizon:,} steps,"
@@ -40,9 +43,9 @@ def statements(certificate: Any) -> list[tuple[str, str]]:
     flags = ("solver_converged", "certificate_inductive", "reset_feasible")
     return [
         ("Status", certificate.status),
-        ("Graph", repr(graph)[len("Graph(") : -1]),
+        ("Graph", repr(graph).partition("(")[2][:-1]),
         *_reading(graph.binding),
-        ("Unsafe", f"{len(graph.unsafe):,} of the states"),
+        ("Unsafe", f"{len(graph.unsafe):,} of the states" + (f": {graph.label}" if phased else "")),
         ("Budget", repr(certificate.max_risk)),
         ("Demand", demand if certificate.certificate_inductive else "not established"),
         ("Claim", claim),
@@ -83,4 +86,7 @@ def _assumptions(certificate: Any) -> list[str]:
     count = len(graph.initial)
     resets = "the one listed state" if count == 1 else f"one of the {count:,} listed states"
     sample = "" if graph.exhaustive else " That list is a sample: nothing is claimed for other resets."
+    if isinstance(graph, PhaseGraph):
+        start = f"The episode starts with the schedule, in {resets}.{sample}"
+        return [dynamics, opponent, start] if graph.laws.num_opponent_actions > 1 else [dynamics, start]
     return [dynamics, opponent, f"The episode starts in {resets}.{sample}"]

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from phasejax.certify.certificate import Certificate
-from phasejax.certify.solver import Problem
+from phasejax.certify.solver import problem_of
 from phasejax.core import checks
 from phasejax.core.graph import Graph
+from phasejax.core.phase_graph import AnyGraph
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class Margin:
 
 
 def margin(
-    graph: Graph,
+    graph: AnyGraph,
     levels: ArrayLike | None = None,
     max_risk: float = 0.1,
     *,
@@ -45,7 +46,7 @@ def margin(
     Each end is proved by a solve. Radii at which the solver cannot decide stay inside the bracket.
     """
     tolerance = checks.number("tolerance", tolerance, least=1e-12, most=1)
-    problem = Problem(graph, max_risk, levels, mixed, horizon, precision)
+    problem = problem_of(graph, max_risk, levels, mixed, horizon, precision)
     nominal = best = problem.certificates([0.0], [floor])[0][0]
 
     @functools.cache
@@ -102,10 +103,8 @@ def pure_against_mixed(
     precision: str | None = None,
 ) -> PureAgainstMixed:
     """Solve with pure and with randomised actions, and bound what randomising gains."""
-    pure, mixed = (
-        Problem(graph, max_risk, levels, randomise, horizon, precision).certificates([radius], [floor])[0][0]
-        for randomise in (False, True)
-    )
+    problems = [problem_of(graph, max_risk, levels, mixed, horizon, precision) for mixed in (False, True)]
+    pure, mixed = (problem.certificates([radius], [floor])[0][0] for problem in problems)
     difference = float(np.max(pure.upper - mixed.lower))
     gains = mixed.certificate_inductive and mixed.demand < pure.demand_lower
     return PureAgainstMixed(

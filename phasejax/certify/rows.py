@@ -8,21 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from phasejax.core.edges import check_size, run_starts
+from phasejax.core.edges import check_size, offsets, run_starts, spans
 from phasejax.core.graph import Graph
 from phasejax.core.pytree import Frozen, static
-
-
-def spans(start: Int[np.ndarray, " n"], length: Int[np.ndarray, " n"]) -> Int[np.ndarray, " total"]:
-    """The ranges `start[i] : start[i] + length[i]`, one after another."""
-    ends = length.cumsum()
-    return (start - ends + length).repeat(length) + np.arange(ends[-1] if len(ends) else 0)
-
-
-def offsets(lengths: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n+1"]:
-    start = np.zeros(len(lengths) + 1, np.int32)
-    np.cumsum(lengths, out=start[1:])
-    return start
 
 
 def namespace(*arrays: Any) -> Any:

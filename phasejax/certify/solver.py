@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
@@ -10,20 +10,23 @@ from numpy.typing import ArrayLike
 
 from phasejax.certify import arguments
 from phasejax.certify.bounds import Bounds, Case, Solver, within
-from phasejax.certify.certificate import Certificate, sealed
+from phasejax.certify.certificate import Certificate, first_bound, sealed
+from phasejax.certify.cycles import CycleSolver
 from phasejax.certify.report import rounded
 from phasejax.certify.rows import Rows
 from phasejax.certify.validator import broken_graph, broken_inequality
 from phasejax.core import checks
-from phasejax.core.graph import Graph
+from phasejax.core.graph import MAX_STATES, Graph
+from phasejax.core.phase_graph import AnyGraph, PhaseGraph
 
 MAX_HORIZON = 100_000
 MAX_POLICY_ENTRIES = 100_000_000
 _BATCH_EDGES = 20_000_000
+Kind = TypeVar("Kind", bound=AnyGraph)
 
 
 def solve(
-    graph: Graph,
+    graph: AnyGraph,
     max_risk: float = 0.1,
     *,
     levels: ArrayLike | None = None,
@@ -40,16 +43,17 @@ def solve(
     The opponent is arbitrary, or plays in each state as any of `levels[floor:]`, an array of shape
     [levels, states, opponent actions]. Each step's law may be off by `radius` in total variation: a number,
     or one for each row. With `mixed` the player may randomise, and with `horizon` only so many steps count.
+    A `PhaseGraph` takes one `radius`, and neither `levels` nor `mixed`.
 
     The bounds are sound however the solver stops. It has converged when they are within the relative `gap`
     in every state. `precision` is "float64" where the device has it, and otherwise "float32".
     """
-    problem = Problem(graph, max_risk, levels, mixed, horizon, precision, gap, max_sweeps)
+    problem = problem_of(graph, max_risk, levels, mixed, horizon, precision, gap, max_sweeps)
     return problem.certificates([radius], [floor])[0][0]
 
 
 def solve_batch(
-    graph: Graph,
+    graph: AnyGraph,
     max_risk: float = 0.1,
     *,
     levels: ArrayLike | None = None,
@@ -65,7 +69,7 @@ def solve_batch(
 
     `floors` defaults to all of them. No state's upper bound is higher at a higher floor.
     """
-    problem = Problem(graph, max_risk, levels, mixed, horizon, precision, gap, max_sweeps)
+    problem = problem_of(graph, max_risk, levels, mixed, horizon, precision, gap, max_sweeps)
     every = range(1 if problem.levels is None else len(problem.levels))
     return problem.certificates(
         _listed("radii", radii), _listed("floors", every if floors is None else floors)
@@ -78,12 +82,20 @@ def _listed(name: str, values: Any) -> list[Any]:
     return listed
 
 
-class Problem:
+def problem_of(graph: AnyGraph, *settings: Any) -> "Problem":
+    if not isinstance(graph, AnyGraph):
+        raise TypeError(f"graph must be a Graph, such as game.graph(player=0), not {type(graph).__name__}")
+    return (
+        _PhaseProblem(graph, *settings) if isinstance(graph, PhaseGraph) else _FlatProblem(graph, *settings)
+    )
+
+
+class Problem(Generic[Kind]):
     """A graph with checked settings. It keeps its layout, so further radii and floors are quick."""
 
     def __init__(
         self,
-        graph: Graph,
+        graph: Kind,
         max_risk: float,
         levels: ArrayLike | None,
         mixed: bool,
@@ -92,31 +104,84 @@ class Problem:
         gap: float = 1e-6,
         max_sweeps: int = 100_000,
     ) -> None:
-        if not isinstance(graph, Graph):
-            raise TypeError(
-                f"graph must be a Graph, such as game.graph(player=0), not {type(graph).__name__}"
-            )
         if reason := broken_graph(graph):
             raise ValueError(reason)
         self.graph, self.mixed = graph, checks.flag("mixed", mixed)
         self.max_risk = checks.number("max_risk", max_risk, least=0, most=1)
-        self.horizon = (
-            None if horizon is None else checks.whole("horizon", horizon, least=0, most=MAX_HORIZON)
-        )
+        self.horizon = None if horizon is None else checks.whole("horizon", horizon, least=0)
         self.gap = checks.number("gap", gap, least=0, most=1)
         self.max_sweeps = checks.whole("max_sweeps", max_sweeps, most=2**31 - 1)
-        entries = (self.horizon or 1) * graph.num_states * (graph.num_actions if mixed else 1)
+        self.levels = self._checked(levels)
+        self.platform = next(iter(jax.device_put(np.int32(0)).devices())).platform
+        native = "float64" if self.platform in ("cpu", "gpu") else "float32"
+        self.precision = checks.choice("precision", precision or native, dict.fromkeys((native, "float32")))
+        self.dtype = np.dtype(self.precision).type
+
+    def certificates(self, radii: Sequence[Any], floors: Sequence[Any]) -> list[list[Certificate]]:
+        raise NotImplementedError
+
+    def _checked(self, levels: ArrayLike | None) -> np.ndarray | None:
+        """The levels, once the settings are known to suit this kind of graph."""
+        raise NotImplementedError
+
+    def _judged(
+        self, bounds: Bounds, policy: np.ndarray, radius: Any, floor: int, by_time: np.ndarray | None
+    ) -> Certificate:
+        graph = self.graph
+        low, high = (float(bound[graph.initial].max()) for bound in (bounds.lower, bounds.upper))
+        certificate = Certificate(
+            status="certified" if graph.exhaustive else "certified_on_declared_reset_support",
+            reason=None,
+            demand=high,
+            demand_lower=low,
+            max_risk=self.max_risk,
+            lower=bounds.lower,
+            upper=bounds.upper,
+            policy=policy,
+            upper_by_time=by_time,
+            solver_converged=within(bounds, self.gap, self.dtype),
+            certificate_inductive=True,
+            reset_feasible=high <= self.max_risk,
+            levels=self.levels,
+            floor=floor,
+            radius=radius,
+            mixed=self.mixed,
+            horizon=self.horizon,
+            precision=self.precision,
+            graph=graph,
+            graph_hash=graph.hash,
+            hash="",
+        )
+        if reason := broken_inequality(graph, certificate):
+            return dataclasses.replace(
+                certificate, status="invalid", reason=reason, certificate_inductive=False
+            )
+        if low > self.max_risk:
+            reason = (
+                f"the risk from the worst reset is at least {rounded(low, up=False)}, which exceeds the "
+                f"budget; a budget of {rounded(high, up=True)} can be met"
+            )
+            if isinstance(graph, PhaseGraph) and by_time is None and low == 1:
+                reason += ". That is for endless play; for one episode, give its length as the horizon"
+            return dataclasses.replace(certificate, status="infeasible", reason=reason)
+        if high > self.max_risk:
+            reason = f"undecided: the budget {self.max_risk!r} lies between the bounds {low!r} and {high!r}"
+            return _exact(certificate) or dataclasses.replace(certificate, status="invalid", reason=reason)
+        return certificate
+
+
+class _FlatProblem(Problem[Graph]):
+    _solver: Solver | None = None
+
+    def _checked(self, levels: ArrayLike | None) -> np.ndarray | None:
+        graph, steps = self.graph, checks.whole("horizon", self.horizon or 1, most=MAX_HORIZON)
+        entries = steps * graph.num_states * (graph.num_actions if self.mixed else 1)
         if entries > MAX_POLICY_ENTRIES:
             raise ValueError(
                 f"the policy is too large: {entries:,} entries (horizon by states, by actions if "
                 f"mixed), and the limit is {MAX_POLICY_ENTRIES:,}"
             )
-        self.levels = None if levels is None else arguments.checked_levels(graph, levels)
-        self.platform = next(iter(jax.device_put(np.int32(0)).devices())).platform
-        native = "float64" if self.platform in ("cpu", "gpu") else "float32"
-        self.precision = checks.choice("precision", precision or native, dict.fromkeys((native, "float32")))
-        self.dtype = np.dtype(self.precision).type
-        self._solver: Solver | None = None
+        return None if levels is None else arguments.checked_levels(graph, levels)
 
     def certificates(self, radii: Sequence[Any], floors: Sequence[Any]) -> list[list[Certificate]]:
         radii = [arguments.checked_radius(self.graph, radius) for radius in radii]
@@ -176,48 +241,38 @@ class Problem:
         bounds.upper, policy = solver.safest(case, bounds.upper)
         return self._judged(bounds, policy, radius, floor, None)
 
-    def _judged(
-        self, bounds: Bounds, policy: np.ndarray, radius: Any, floor: int, by_time: np.ndarray | None
-    ) -> Certificate:
-        graph = self.graph
-        low, high = (float(bound[graph.initial].max()) for bound in (bounds.lower, bounds.upper))
-        certificate = Certificate(
-            status="certified" if graph.exhaustive else "certified_on_declared_reset_support",
-            reason=None,
-            demand=high,
-            demand_lower=low,
-            max_risk=self.max_risk,
-            lower=bounds.lower,
-            upper=bounds.upper,
-            policy=policy,
-            upper_by_time=by_time,
-            solver_converged=within(bounds, self.gap, self.dtype),
-            certificate_inductive=True,
-            reset_feasible=high <= self.max_risk,
-            levels=self.levels,
-            floor=floor,
-            radius=radius,
-            mixed=self.mixed,
-            horizon=self.horizon,
-            precision=self.precision,
-            graph=graph,
-            graph_hash=graph.hash,
-            hash="",
-        )
-        if reason := broken_inequality(graph, certificate):
-            return dataclasses.replace(
-                certificate, status="invalid", reason=reason, certificate_inductive=False
+
+class _PhaseProblem(Problem[PhaseGraph]):
+    _solver: CycleSolver | None = None
+
+    def _checked(self, levels: ArrayLike | None) -> None:
+        self._refuse("levels", levels is not None)
+        self._refuse("mixed=True", self.mixed)
+        if (entries := (self.horizon or 1) * self.graph.physical_states) > MAX_STATES:
+            raise ValueError(
+                f"the policy is too large: {entries:,} entries (horizon by physical states), and the limit "
+                f"is {MAX_STATES:,}"
             )
-        if low > self.max_risk:
-            reason = (
-                f"the risk from the worst reset is at least {rounded(low, up=False)}, which exceeds the "
-                f"budget; a budget of {rounded(high, up=True)} can be met"
+
+    def certificates(self, radii: Sequence[Any], floors: Sequence[Any]) -> list[list[Certificate]]:
+        self._refuse("a radius for each row", any(map(np.iterable, radii)))
+        radii = [checks.number("radius", radius, least=0, most=1) for radius in radii]
+        floors = [arguments.checked_floor(floor, None) for floor in floors]
+        with jax.enable_x64(self.precision == "float64"):
+            self._solver = self._solver or CycleSolver(
+                self.graph, dtype=self.dtype, gap=self.gap, limit=self.max_sweeps
             )
-            return dataclasses.replace(certificate, status="infeasible", reason=reason)
-        if high > self.max_risk:
-            reason = f"undecided: the budget {self.max_risk!r} lies between the bounds {low!r} and {high!r}"
-            return _exact(certificate) or dataclasses.replace(certificate, status="invalid", reason=reason)
-        return certificate
+            return [[sealed(self._one(self._solver, radius))] * len(floors) for radius in radii]
+
+    def _one(self, solver: CycleSolver, radius: float) -> Certificate:
+        if self.horizon is None:
+            return self._judged(*solver.eventually(radius, self.max_risk), radius, 0, None)
+        bounds, policy, by_time = solver.within_horizon(radius, self.horizon)
+        return self._judged(bounds, policy, radius, 0, by_time)
+
+    def _refuse(self, option: str, given: bool) -> None:
+        if given:
+            raise ValueError(f"a PhaseGraph cannot be solved with {option}; solve graph.expanded() instead")
 
 
 def _exact(certificate: Certificate) -> Certificate | None:
@@ -226,7 +281,7 @@ def _exact(certificate: Certificate) -> Certificate | None:
     values = certificate.upper if by_time is None else by_time
     digits = 11 if certificate.precision == "float64" else 4
     short = np.maximum(np.round(values, digits), certificate.lower if by_time is None else 0)
-    upper = short if by_time is None else short[0]
+    upper = short if by_time is None else first_bound(certificate.graph, short)
     demand = float(upper[certificate.graph.initial].max())
     if demand > certificate.max_risk or np.any(upper < certificate.lower):
         return None

@@ -7,18 +7,19 @@ import numpy as np
 
 from phasejax.certify.certificate import Certificate
 from phasejax.core.graph import Binding, Graph
+from phasejax.core.phase_graph import AnyGraph, PhaseGraph
 
 Contents = tuple[dict[str, np.ndarray], dict[str, Any]]
 
 
-def pack(item: Graph | Certificate, prefix: str = "") -> Contents:
+def pack(item: AnyGraph | Certificate, prefix: str = "") -> Contents:
     """Array names start with `prefix`, so that another kind can hold graphs and certificates."""
     arrays: dict[str, np.ndarray] = {}
     metadata: dict[str, Any] = {}
     for field in dataclasses.fields(item):
         value = getattr(item, field.name)
-        if isinstance(value, Graph):
-            inner, metadata[field.name] = pack(value, f"{prefix}graph/")
+        if isinstance(value, AnyGraph):
+            inner, metadata[field.name] = pack(value, f"{prefix}{field.name}/")
             arrays |= inner
         elif isinstance(value, np.ndarray):
             arrays[prefix + field.name] = value
@@ -27,8 +28,13 @@ def pack(item: Graph | Certificate, prefix: str = "") -> Contents:
     return arrays, metadata
 
 
-def unpack_graph(arrays: dict[str, np.ndarray], metadata: dict[str, Any], prefix: str = "") -> Graph:
+def unpack_graph(arrays: dict[str, np.ndarray], metadata: dict[str, Any], prefix: str = "") -> AnyGraph:
     binding = metadata["binding"] and Binding(**metadata["binding"])
+    if "laws" in metadata:
+        laws = unpack_graph(arrays, metadata["laws"], f"{prefix}laws/")
+        return PhaseGraph(
+            **_fields(PhaseGraph, arrays, metadata | {"binding": binding, "laws": laws}, prefix)
+        )
     return Graph(**_fields(Graph, arrays, metadata | {"binding": binding}, prefix))
 
 

@@ -11,8 +11,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 from scipy.sparse import csgraph, csr_array, diags_array, linalg
 
-from phasejax.certify.rows import Rows, offsets, spans
+from phasejax.certify.rows import Rows
 from phasejax.certify.structure import NEVER, Danger
+from phasejax.core.edges import offsets, spans
 
 _ROUNDS = 80
 _JOINT_ROUNDS = 20

@@ -6,7 +6,8 @@ import numpy as np
 from jaxtyping import Bool, Int
 from scipy.sparse import csgraph, csr_array
 
-from phasejax.certify.rows import Rows, offsets, spans
+from phasejax.certify.rows import Rows
+from phasejax.core.edges import offsets, spans
 
 NEVER = np.iinfo(np.int32).max
 _WIDEST_SEARCH = 1000

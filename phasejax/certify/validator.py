@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from phasejax.certify.certificate import Certificate, Status, fingerprint
+from phasejax.certify.certificate import Certificate, Status, fingerprint, first_bound
 from phasejax.core.edges import MASS_TOLERANCE, missing_row, name_row
 from phasejax.core.graph import Graph
+from phasejax.core.phase_graph import AnyGraph, PhaseGraph, unrolled
 
 _WIDE = np.longdouble
 _EDGES_AT_ONCE = 1 << 20
@@ -46,13 +47,15 @@ class Validation:
         return self.valid
 
 
-def validate(graph: Graph, certificate: Certificate) -> Validation:
+def validate(graph: AnyGraph, certificate: Certificate) -> Validation:
     """Check that `certificate` is about `graph`, that its upper bound holds, and that it is unaltered."""
-    if not isinstance(graph, Graph) or not isinstance(certificate, Certificate):
+    if not isinstance(graph, AnyGraph) or not isinstance(certificate, Certificate):
         kinds = f"{type(graph).__name__} and {type(certificate).__name__}"
         raise TypeError(f"validate takes a Graph and a Certificate, not {kinds}")
     if reason := (
-        _subject(graph, certificate)
+        _broken_timeline(graph)
+        or _broken_timeline(certificate.graph)
+        or _subject(graph, certificate)
         or broken_graph(graph)
         or _settings(graph, certificate)
         or broken_inequality(graph, certificate)
@@ -63,16 +66,19 @@ def validate(graph: Graph, certificate: Certificate) -> Validation:
     return Validation(valid=True, status=certificate.status, reason=certificate.reason)
 
 
-def _subject(graph: Graph, certificate: Certificate) -> str | None:
+def _subject(graph: AnyGraph, certificate: Certificate) -> str | None:
     solved = certificate.graph
     if solved.binding != graph.binding:
         if solved.binding is None or graph.binding is None:
             return "only one of the certificate and the graph is bound to an environment"
         return f"the certificate is for {solved.binding.difference(graph.binding)}"
+    if type(solved) is not type(graph):
+        return f"the certificate is for a {type(solved).__name__}, not a {type(graph).__name__}"
     if solved.num_states != graph.num_states:
         return f"the certificate is for {solved.num_states:,} states, not {graph.num_states:,}"
     for noun, name in (("unsafe labels", "unsafe"), ("resets", "initial")):
-        if len(differing := np.setxor1d(getattr(solved, name), getattr(graph, name))):
+        listed = getattr(solved, name), getattr(graph, name)
+        if not np.array_equal(*listed) and len(differing := np.setxor1d(*listed)):
             return f"the {noun} of the certificate and the graph differ at state {differing[0]}"
     if solved.exhaustive != graph.exhaustive:
         return "the certificate and the graph differ on whether the resets are exhaustive"
@@ -83,8 +89,25 @@ def _name(graph: Graph, row: int | np.integer) -> str:
     return name_row(graph.row_state[row], graph.row_action[row], graph.row_opponent[row])
 
 
-def broken_graph(graph: Graph) -> str | None:
+def _broken_timeline(graph: AnyGraph) -> str | None:
+    if not isinstance(graph, PhaseGraph):
+        return None
+    laws, states, law_at = graph.laws, graph.physical_states, graph.law_at
+    if states < 1 or laws.num_states % states:
+        return "the graph's laws are not all over its physical states"
+    if law_at.ndim != 1 or law_at.dtype != np.int32 or not 0 <= graph.loop < len(law_at):
+        return "the graph's cycle does not close"
+    if law_at.min() < 0 or law_at.max() >= laws.num_states // states:
+        return "a step of the graph follows a law that it does not list"
+    if np.any(laws.successor >= states) or np.any(laws.initial >= states):
+        return "a successor or a reset of the graph is not a physical state"
+    return broken_graph(laws)
+
+
+def broken_graph(graph: AnyGraph) -> str | None:
     """The first way in which the arrays are not a graph, in words. `dataclasses.replace` checks nothing."""
+    if isinstance(graph, PhaseGraph):
+        return _broken_timeline(graph)
     start, edges = graph.row_start, len(graph.successor)
     sizes = {len(graph.row_state), len(graph.row_action), len(graph.row_opponent), len(start) - 1}
     if (
@@ -117,23 +140,29 @@ def broken_graph(graph: Graph) -> str | None:
     return None
 
 
-def _settings(graph: Graph, certificate: Certificate) -> str | None:
+def _settings(graph: AnyGraph, certificate: Certificate) -> str | None:
     states, horizon, levels = graph.num_states, certificate.horizon, certificate.levels
     for name, kinds in _KINDS.items():
         if not isinstance(value := getattr(certificate, name), kinds):
             return f"{name} cannot be a {type(value).__name__}"
     if horizon is None and certificate.upper_by_time is not None:
         return "upper_by_time is given, but there is no horizon"
+    listed = states
+    if isinstance(graph, PhaseGraph):
+        if levels is not None or certificate.mixed or np.ndim(certificate.radius):
+            return "a certificate for a PhaseGraph has one radius, no levels and no mixtures"
+        # What follows reads only the rows, which the laws hold.
+        listed, graph = states if horizon is None else graph.physical_states, graph.laws
     steps = () if horizon is None else (horizon,)
     shapes = {
         "lower": (states,),
         "upper": (states,),
-        "policy": (*steps, states, *((graph.num_actions,) if certificate.mixed else ())),
+        "policy": (*steps, listed, *((graph.num_actions,) if certificate.mixed else ())),
         "radius": (graph.num_rows,) if np.ndim(certificate.radius) else (),
         "max_risk": (),
     }
     if horizon is not None:
-        shapes["upper_by_time"] = (horizon + 1, states)
+        shapes["upper_by_time"] = (horizon + 1, listed)
     if levels is not None:
         shapes["levels"] = (*levels.shape[:1], states, graph.num_opponent_actions)
     for name, shape in shapes.items():
@@ -153,7 +182,7 @@ def _settings(graph: Graph, certificate: Certificate) -> str | None:
     return None
 
 
-def _claims(graph: Graph, certificate: Certificate) -> str | None:
+def _claims(graph: AnyGraph, certificate: Certificate) -> str | None:
     if (wrong := certificate.lower > certificate.upper).any():
         return f"state {wrong.argmax()}: the lower bound exceeds the upper bound"
     low, high = (float(bound[graph.initial].max()) for bound in (certificate.lower, certificate.upper))
@@ -172,7 +201,7 @@ def _claims(graph: Graph, certificate: Certificate) -> str | None:
     return None
 
 
-def _hashes(graph: Graph, certificate: Certificate) -> str | None:
+def _hashes(graph: AnyGraph, certificate: Certificate) -> str | None:
     # A copy has no remembered hash.
     if any(dataclasses.replace(each).hash != certificate.graph_hash for each in {graph, certificate.graph}):
         return "the graph's hash is not that of the graph that was solved: an edge or a probability differs"
@@ -181,8 +210,10 @@ def _hashes(graph: Graph, certificate: Certificate) -> str | None:
     return None
 
 
-def broken_inequality(graph: Graph, certificate: Certificate) -> str | None:
+def broken_inequality(graph: AnyGraph, certificate: Certificate) -> str | None:
     """The first place at which the policy fails to keep the upper bound, in words."""
+    if isinstance(graph, PhaseGraph):
+        return _broken_cycle(graph, certificate)
     values, policy = certificate.upper_by_time, certificate.policy
     if certificate.horizon is None or values is None:
         return _broken_step(graph, certificate, certificate.upper, certificate.upper, policy)
@@ -199,6 +230,40 @@ def broken_inequality(graph: Graph, certificate: Certificate) -> str | None:
             reason := _broken_step(graph, certificate, values[time], values[time + 1], policy[time])
         ):
             return f"at time {time}, {reason}"
+    return None
+
+
+def _broken_cycle(graph: PhaseGraph, certificate: Certificate) -> str | None:
+    """Writes out the edges of some steps at a time, and checks them as those of any graph."""
+    states, values = graph.physical_states, certificate.upper_by_time
+    if certificate.horizon is None or values is None:
+        values = certificate.upper.reshape(-1, states)
+        values = np.concatenate([values, values[graph.loop, None]])
+    elif not np.array_equal(first_bound(graph, values), certificate.upper):
+        return "upper is not the first cycle of upper_by_time"
+    law, policy = (
+        graph.law_at[graph.time_in_cycle(np.arange(len(values)))],
+        certificate.policy.reshape(-1, states),
+    )
+    if np.any(values[-1, graph.laws.is_unsafe.reshape(-1, states)[law[-1]]] != 1):
+        return "at the last time, an unsafe state has a bound below 1"
+    still = np.all(values[1:] == values[:-1], axis=1)
+    repeats = np.zeros(len(policy), bool)
+    repeats[1:] = still[1:] & still[:-1] & (law[1:-1] == law[:-2]) & np.all(policy[1:] == policy[:-1], axis=1)
+
+    def broken(times: np.ndarray) -> str | None:
+        steps = unrolled(graph, law[times], np.arange(len(times)))
+        return _broken_step(
+            steps, certificate, values[times].ravel(), values[times + 1].ravel(), policy[times].ravel()
+        )
+
+    times = np.flatnonzero(~repeats)
+    sizes = np.diff(graph.laws.row_start[graph.first_row])[law[times]] + states
+    batch = np.cumsum(sizes, dtype=np.int64) // _EDGES_AT_ONCE
+    for part in np.split(times, np.flatnonzero(np.diff(batch)) + 1) if len(times) else ():
+        if reason := broken(part):
+            named = (f"at time {time}, physical {why}" for time in part if (why := broken(time[None])))
+            return next(named, reason)
     return None
 
 

@@ -1,6 +1,7 @@
-"""`phasejax certify`: solve a game or a model file, or recheck a saved certificate."""
+"""`phasejax certify`: solve a game, a phase environment or a model file, or recheck a saved certificate."""
 
 import dataclasses
+import inspect
 import json
 import traceback
 from pathlib import Path
@@ -12,7 +13,10 @@ from tyro.conf import Positional, UseAppendAction
 from phasejax.core import checks, storage
 
 EXIT = {"certified": 0, "certified_on_declared_reset_support": 0, "infeasible": 1, "invalid": 3}
-FOR_GAMES = ("player", "size", "chasers")
+FOR_GAMES = ("player", "size", "chasers", "opponents", "drift")
+GRIDS = ("aligned", "bottleneck", "closed_trap", "two_goal")
+FOR_GRIDS = ("phases", "density", "seed", "boundary", "hazards", "slip")
+FOR_PHASES = ("dwell", "cycles", "episode")
 FOR_MODELS = ("unsafe", "constants", "chooser")
 SHARED = ("max_risk", "floor", "mixed", "horizon", "precision")
 FOR_SOLVING = (*SHARED, "levels", "radius", "max_sweeps", "margin", "save")
@@ -30,16 +34,18 @@ class Command:
     """
 
     target: Positional[str]
-    """A game (bertrand, chicken, congestion, gathering, staghunt, pursuit); a PRISM, JANI, DRN or UMB file;
-    a saved graph; or a saved certificate, which is rechecked."""
+    """A game (bertrand, chicken, congestion, gathering, staghunt, pursuit); a grid (gridworld, aligned,
+    bottleneck, closed_trap, two_goal); a PRISM, JANI, DRN or UMB file; a saved graph; or a saved
+    certificate, which is rechecked."""
     max_risk: float | None = None
     """The budget; 0.1 by default."""
     player: int | None = None
     """Whose risk, in a game; player 0 by default."""
     size: int | None = None
-    """The side of the grid, in staghunt or pursuit."""
+    """The side of the grid, in staghunt, pursuit or gridworld."""
     unsafe: str | None = None
-    """For a model file: the label of the unsafe states, or a condition on its variables."""
+    """For a model file: the label of the unsafe states, or a condition on its variables. For a grid:
+    hazard, cut_off or hazard,cut_off; by default the hazards, if it has any."""
     constants: UseAppendAction[tuple[str, ...]] = ()
     """For a model file: NAME=VALUE,NAME=VALUE."""
     chooser: str | None = None
@@ -48,6 +54,28 @@ class Command:
     """A .npy file of opponent levels, [levels, states, opponent actions]. By default any opponent."""
     chasers: tuple[float, ...] = ()
     """For pursuit: levels that chase with these probabilities, such as 0.6 0.3 0."""
+    opponents: tuple[str, ...] = ()
+    """For a game: a scripted opponent, with the actions' probabilities in each phase, as in 1,0 0.9,0.1."""
+    drift: bool = False
+    """With --opponents: slide from each script to the next."""
+    phases: int | None = None
+    """For gridworld: how many phases. Like the flags below, it defaults to the environment's own value."""
+    density: float | None = None
+    """For gridworld: the share of cells that are walls."""
+    seed: int | None = None
+    """For gridworld: the seed of its maps."""
+    boundary: str | None = None
+    """For a grid: carried or reset."""
+    hazards: int | None = None
+    """For a grid: how many hazards each phase has."""
+    slip: float | None = None
+    """For a grid: the probability that a step goes in a random direction."""
+    dwell: int | None = None
+    """For a grid or a scripted opponent: the steps that each phase lasts."""
+    cycles: int | None = None
+    """For a grid or a scripted opponent: the cycles in an episode."""
+    episode: bool = False
+    """For a grid or a scripted opponent: count only the steps of one episode."""
     floor: int | None = None
     """The lowest level that is retained; 0 by default."""
     radius: float | None = None
@@ -78,21 +106,28 @@ class Command:
 
     def _run(self) -> int:
         from phasejax import certify
+        from phasejax.core.environment import Environment
         from phasejax.studies.storage import save
 
         if self.save is not None:
             storage.check_writable(self.save, "certificate")
+        if self.episode and self.horizon is not None:
+            raise ValueError("give --episode or --horizon, not both")
         subject, levels = self._subject()
+        shared = self._given(*SHARED)
+        if isinstance(subject, Environment):
+            shared |= {"horizon": subject.episode_steps} if self.episode else {}
+            subject = subject.graph(**({} if self.unsafe is None else {"unsafe": self.unsafe.split(",")}))
         extras: dict[str, Any] = {}
         if isinstance(subject, certify.Certificate):
             self._refuse(FOR_SOLVING, "a saved certificate, which is rechecked as it is")
             certificate = _rechecked(subject)
         else:
             certificate = certify.solve(
-                subject, levels=levels, **self._given(*SHARED, "radius", "max_sweeps")
+                subject, levels=levels, **shared, **self._given("radius", "max_sweeps")
             )
             if self.margin:
-                found = certify.margin(subject, levels, **self._given(*SHARED))
+                found = certify.margin(subject, levels, **shared)
                 extras["margin"] = {
                     name: getattr(found, name) for name in ("lower", "upper", "feasible", "demand")
                 }
@@ -102,8 +137,8 @@ class Command:
         return EXIT[certificate.status]
 
     def _subject(self) -> tuple[Any, Any]:
-        """A graph or a certificate, and the levels."""
-        from phasejax import certify
+        """A graph, a phase environment or a certificate, and the levels."""
+        from phasejax import certify, envs
         from phasejax.envs.games import GAMES
         from phasejax.studies.storage import load
 
@@ -111,26 +146,53 @@ class Command:
             raise ValueError("give --levels or --chasers, not both")
         levels = None if self.levels is None else _read_levels(self.levels)
         path, name = Path(self.target), self.target.lower().replace("-", "").replace("_", "")
-        if name in GAMES or not (path.exists() or path.suffix or len(path.parts) > 1):
-            name = checks.choice("game", name, GAMES)
-            self._refuse(FOR_MODELS, "a game")
+        grids = {"gridworld": envs.PhaseGridWorld} | {n: getattr(envs.PhaseGridWorld, n) for n in GRIDS}
+        continuous: dict[str, Any] = {"pendulum": envs.PhasePendulum, "haps": envs.HAPS}
+        known = {each.replace("_", ""): each for each in (*GAMES, *grids)}
+        if name in continuous and not path.exists():
+            try:
+                continuous[name]().graph()
+            except TypeError as error:
+                raise ValueError(error) from None
+        if name in known or not (path.exists() or path.suffix or len(path.parts) > 1):
+            name = checks.choice("game or grid", known.get(name, name), known.values())
+            if name in grids:
+                return self._grid(name, grids[name]), levels
+            self._refuse(FOR_MODELS + FOR_GRIDS, "a game")
             self._refuse({"pursuit": (), "staghunt": ("chasers",)}.get(name, ("size", "chasers")), name)
             game: Any = GAMES[name](**self._given("size"))
+            if self.opponents:
+                self._refuse(("levels", "chasers"), "a scripted opponent")
+                settings = self._given("player", "dwell", "cycles", "drift")
+                return envs.ScriptedOpponent(game, self._scripts(), **settings), None
+            self._refuse((*FOR_PHASES, "drift"), "a game without --opponents")
             return game.graph(self.player or 0), game.chaser_levels(self.chasers) if self.chasers else levels
         if not path.exists():
             raise FileNotFoundError(f"{path} does not exist")
         if path.is_dir():
-            self._refuse(FOR_GAMES + FOR_MODELS, "a saved folder")
+            self._refuse(FOR_GAMES + FOR_MODELS + FOR_GRIDS + FOR_PHASES, "a saved folder")
             saved = load(path)
-            if not isinstance(saved, certify.Graph | certify.Certificate):
+            if not isinstance(saved, certify.Graph | certify.PhaseGraph | certify.Certificate):
                 raise ValueError(f"{path} holds a {type(saved).__name__}, not a graph or a certificate")
             return saved, levels
-        self._refuse(FOR_GAMES, "a model file")
+        self._refuse(FOR_GAMES + FOR_GRIDS + FOR_PHASES, "a model file")
         if self.unsafe is None:
             raise ValueError("a model file needs --unsafe: the label of the unsafe states, or a condition")
         return certify.Graph.from_storm(
             path, unsafe=self.unsafe, constants=self._constants(), **self._given("chooser")
         ), levels
+
+    def _grid(self, name: str, make: Any) -> Any:
+        flags = (*FOR_GAMES, *FOR_GRIDS, "dwell", "cycles", "constants", "chooser")
+        self._refuse(tuple(flag for flag in flags if flag not in inspect.signature(make).parameters), name)
+        return make(**self._given(*flags))
+
+    def _scripts(self) -> list[list[float]]:
+        try:
+            return [[float(chance) for chance in script.split(",")] for script in self.opponents]
+        except ValueError:
+            given = " ".join(self.opponents)
+            raise ValueError(f"--opponents takes probabilities, as in 1,0 0.9,0.1, not {given!r}") from None
 
     def _constants(self) -> dict[str, str]:
         given: dict[str, str] = {}

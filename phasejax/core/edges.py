@@ -16,11 +16,11 @@ MASS_TOLERANCE = 1e-9
 _FLOAT32_MASS_TOLERANCE = 1e-5
 
 
-def check_size(*, states: int = 0, edges: int = 0) -> None:
+def check_size(*, states: int = 0, edges: int = 0, hint: str = "") -> None:
     """Refuse a graph that is too large. A builder calls this with its counts, or bounds on them, first."""
     for noun, count, limit in (("states", states, MAX_STATES), ("edges", edges, MAX_EDGES)):
         if count > limit:
-            raise ValueError(f"the graph is too large: {count:,} {noun}, and the limit is {limit:,}")
+            raise ValueError(f"the graph is too large: {count:,} {noun}, and the limit is {limit:,}{hint}")
 
 
 def name_row(state: int, action: int, opponent: int) -> str:
@@ -41,6 +41,18 @@ def run_starts(keys: np.ndarray) -> Bool[np.ndarray, " keys"]:
     first = np.ones(len(keys), bool)
     np.not_equal(keys[1:], keys[:-1], out=first[1:])
     return first
+
+
+def spans(start: Int[np.ndarray, " n"], length: Int[np.ndarray, " n"]) -> Int[np.ndarray, " total"]:
+    """The ranges `start[i] : start[i] + length[i]`, one after another."""
+    ends = length.cumsum()
+    return (start - ends + length).repeat(length) + np.arange(ends[-1] if len(ends) else 0)
+
+
+def offsets(lengths: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n+1"]:
+    start = np.zeros(len(lengths) + 1, np.int32)
+    np.cumsum(lengths, out=start[1:])
+    return start
 
 
 def state_list(name: str, states: ArrayLike, num_states: int) -> Int[np.ndarray, " listed"]:

@@ -52,8 +52,8 @@ class Environment(Frozen):
     """A phase-structured environment as pure functions.
 
     A subclass declares its fields, and writes `action_space`, `initial`, `transition` and `observe`;
-    `boundary` and `legal_actions` are optional. An episode is truncated after `cycles` passes through
-    the schedule. Nothing resets by itself.
+    `boundary`, `legal_actions` and `graph` are optional. An episode is truncated after `cycles` passes
+    through the schedule. Nothing resets by itself.
     """
 
     schedule: Schedule
@@ -110,6 +110,24 @@ class Environment(Frozen):
             return None
         leading = () if self.players is None else (self.players,)
         return jnp.ones((*leading, sum(self.action_space.sizes)), bool)
+
+    def graph(self, *args: Any, **kwargs: Any) -> Any:
+        """The graph that a certificate is about. Only a finite environment has one, and writes this."""
+        name, key = type(self).__name__, jax.random.key(0)
+        leaves = jax.tree.leaves(jax.eval_shape(self.reset, key)[0].physical)
+        continuous = {
+            "states": any(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in leaves),
+            "actions": isinstance(self.action_space, Box),
+        }
+        if parts := " and ".join(part for part in continuous if continuous[part]):
+            raise TypeError(
+                f"{name} has no graph, because its {parts} are continuous. A certificate needs a finite "
+                "environment, such as PhaseGridWorld, a game or a ScriptedOpponent"
+            )
+        raise TypeError(
+            f"{name} does not give its graph; write its graph and graph_state methods, with "
+            "certify.PhaseGraph.from_phases or certify.Graph.from_edges"
+        )
 
     # What the library provides.
 

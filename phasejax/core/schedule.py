@@ -82,5 +82,9 @@ class Schedule(Frozen):
         block = np.searchsorted(starts, time, side="right") - 1
         return np.asarray(self.order)[block], (time - starts[block]) % durations[block]
 
+    def elapsed(self, block: Int[Array, ""], clock: Int[Array, ""]) -> Int[Array, ""]:
+        """The steps since the cycle began, at this `clock` of this `block`. It can be traced."""
+        return jnp.where(jnp.arange(self.blocks) < block, self.durations, 0).sum(dtype=jnp.int32) + clock
+
     def following(self, block: Int[Array, ""]) -> Int[Array, ""]:
         return jnp.where(block + 1 < self.blocks, block + 1, 0 if self.periodic else block)

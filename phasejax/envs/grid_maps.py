@@ -1,16 +1,21 @@
-"""Walls and goals for PhaseGridWorld: from text, or from a seeded maximum-jump suite. Arrays are [y, x]."""
+"""Walls, goals and hazards for PhaseGridWorld: from text, or from a seeded suite. Arrays are [y, x]."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from scipy import ndimage
+
+from phasejax.core import checks
 
 MAX_SIDE = 64
 POOL = 256
+MOVES = np.array([(0, -1), (0, 1), (-1, 0), (1, 0)], np.int32)  # up, down, left, right, as (x, y)
 
 Walls = Bool[np.ndarray, "phases height width"]
 Payoffs = Float[np.ndarray, "phases height width"]
+Hazards = Bool[np.ndarray, "phases height width"]
 
 
 def reaching(walls: Bool[np.ndarray, "height width"], goals: Bool[np.ndarray, "height width"]) -> np.ndarray:
@@ -19,21 +24,32 @@ def reaching(walls: Bool[np.ndarray, "height width"], goals: Bool[np.ndarray, "h
     return np.isin(components, components[goals]) & ~walls
 
 
-def read_maps(maps: Sequence[str]) -> tuple[Walls, Payoffs]:
+def moved(
+    walls: Bool[np.ndarray, "height width"],
+) -> tuple[Int[np.ndarray, "moves cells"], Bool[np.ndarray, "moves cells"]]:
+    """The cell that each move leads to, in reading order, and whether the move is a collision."""
+    y, x = np.indices(walls.shape).reshape(2, -1)
+    to_x, to_y = x + MOVES[:, :1], y + MOVES[:, 1:]
+    collision = np.pad(walls, 1, constant_values=True)[to_y + 1, to_x + 1]
+    return np.where(collision, np.arange(walls.size), to_y * walls.shape[1] + to_x), collision
+
+
+def read_maps(maps: Sequence[str]) -> tuple[Walls, Payoffs, Hazards]:
     if isinstance(maps, str) or not all(isinstance(text, str) for text in maps):
         raise TypeError("maps must be a list with one string a phase, such as ['G.#\\n...', '..G\\n.#.']")
     grids = [_read_map(f"maps[{phase}]", text) for phase, text in enumerate(maps)]
     if len(shapes := {grid.shape for grid in grids}) > 1:
         raise ValueError(f"maps must all be one size, but have (rows, columns) of {sorted(shapes)}")
     cells = np.stack(grids)
-    return cells == "#", (cells == "G").astype(float)
+    return cells == "#", (cells == "G").astype(float), cells == "X"
 
 
 def _read_map(name: str, text: str) -> np.ndarray:
     rows = ["".join(line.split()) for line in text.splitlines() if line.strip()]
-    if unknown := set("".join(rows)) - set(".#G"):
+    if unknown := set("".join(rows)) - set(".#GX"):
         raise ValueError(
-            f"{name} has {min(unknown)!r}; use '.' for a free cell, '#' for a wall, 'G' for the goal"
+            f"{name} has {min(unknown)!r}; use '.' for a free cell, '#' for a wall, 'G' for the goal, "
+            "'X' for a hazard"
         )
     if text.count("G") != 1:
         raise ValueError(f"{name} has {text.count('G')} goals; mark exactly one cell with 'G'")
@@ -75,6 +91,37 @@ def max_jump_suite(phases: int, size: int, density: float, seed: int) -> tuple[W
         visits[goal] += 1
         goal = int(np.where(visits == visits.min(), ((cells - cells[goal]) ** 2).sum(1), -1).argmax())
     return walls, payoffs
+
+
+def place_hazards(hazards: Any, walls: Walls, payoffs: Payoffs, seed: int) -> Hazards:
+    """From a count for every phase, drawn among its free cells, or from a list of (x, y) cells a phase."""
+    free, placed = ~walls & (payoffs == 0), np.zeros_like(walls)
+    if isinstance(hazards, str) or not np.iterable(hazards):
+        count, rng = checks.whole("hazards", hazards, least=0), np.random.default_rng([seed, 1])
+        for phase, cells in enumerate(free):
+            order = rng.permutation(np.flatnonzero(cells))
+            # One cell that reaches the goal stays clear, to start on.
+            order = np.delete(order, reaching(walls[phase], payoffs[phase] > 0).ravel()[order].argmax())
+            if count > len(order):
+                raise ValueError(f"phase {phase} has room for {len(order)} hazards, not {count:,}")
+            placed[phase].flat[order[:count]] = True
+        return placed
+    hazards = list(hazards)
+    if len(hazards) != len(walls):
+        raise ValueError(f"hazards has {len(hazards)} entries for {len(walls)} phases; give one a phase")
+    for phase, cells in enumerate(hazards):
+        name = f"hazards[{phase}]"
+        if not np.iterable(cells) or any(np.shape(cell) != (2,) for cell in cells):
+            raise ValueError(f"{name} must list cells (x, y), such as [(2, 3), (4, 0)] or [], not {cells!r}")
+        for cell in cells:
+            x = checks.whole(f"each x in {name}", cell[0], least=0, most=walls.shape[2] - 1)
+            y = checks.whole(f"each y in {name}", cell[1], least=0, most=walls.shape[1] - 1)
+            if not free[phase, y, x]:
+                raise ValueError(
+                    f"{name} has ({x}, {y}), which is a {'wall' if walls[phase, y, x] else 'goal'}"
+                )
+            placed[phase, y, x] = True
+    return placed
 
 
 def divided(goals: Sequence[tuple[int, int]], *, wall: bool, gate: bool = False) -> tuple[Walls, Payoffs]:

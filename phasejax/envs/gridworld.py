@@ -1,23 +1,26 @@
 """A grid whose goal and walls change with the phase."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from phasejax.core import checks
-from phasejax.core.environment import Environment, Outcome
+from phasejax.core.environment import Environment, Outcome, State, TimeStep
+from phasejax.core.phase_graph import PhaseGraph, check_rules
 from phasejax.core.pytree import Frozen, select, static
 from phasejax.core.schedule import Schedule
 from phasejax.core.spaces import Discrete
-from phasejax.envs import grid_maps
+from phasejax.envs import grid_graph, grid_maps
+from phasejax.envs.grid_maps import MOVES
 from phasejax.envs.timing import resolve_timing
 
 STEP_COST, COLLISION_COST, SHAPING = 0.01, 0.05, 0.02
-MOVES = np.array([(0, -1), (0, 1), (-1, 0), (1, 0)], np.int32)  # up, down, left, right, as (x, y)
+
+Hazards = int | Sequence[Sequence[tuple[int, int]]] | None
 
 
 class Walker(Frozen):
@@ -35,7 +38,11 @@ class PhaseGridWorld(Environment):
     Args:
         phases, dwell: how many phases (10) and the steps that each lasts (500); or give a `schedule`.
         density, size, seed: the share of walls (0.25), the side (9) and the seed (0) of the generated suite.
-        maps: instead of a suite, one text a phase, with '.' for free, '#' for a wall and 'G' for the goal.
+        maps: instead of a suite, one text a phase, with '.' for free, '#' for a wall, 'G' for the goal and
+            'X' for a hazard.
+        hazards: cells that are unsafe while a phase lasts: how many to draw for each, or a list of (x, y) a
+            phase. They block nothing and cost nothing, and nobody spawns on one.
+        slip: the probability that a step goes in a uniformly random direction, whatever the action.
         distractors: how many entries of uniform noise follow the two coordinates in an observation.
         boundary: "carried" keeps the position into the next phase unless a wall is there; "reset" redraws it.
         cycles: passes through the schedule in an episode (4).
@@ -51,6 +58,9 @@ class PhaseGridWorld(Environment):
     redraws_at_boundary: bool
     distractors: int = static()
     rests_at_goal: bool = static()
+    hazards: Bool[Array, "phases height width"] | None = None
+    slip: float | None = None
+    """None for 0, which draws no random number."""
 
     def __init__(
         self,
@@ -61,6 +71,8 @@ class PhaseGridWorld(Environment):
         size: int | None = None,
         seed: int | None = None,
         maps: Sequence[str] | None = None,
+        hazards: Hazards = None,
+        slip: float = 0.0,
         distractors: int = 0,
         boundary: str = "carried",
         schedule: Schedule | None = None,
@@ -74,46 +86,83 @@ class PhaseGridWorld(Environment):
             listed={"maps": maps},
             defaults=(10, 500, 4),
         )
+        drawn_from, marked = checks.whole("seed", 0 if seed is None else seed, least=0), None
         if maps is None:
-            layout = grid_maps.max_jump_suite(
+            walls, payoffs = grid_maps.max_jump_suite(
                 schedule.phases,
                 checks.whole("size", 9 if size is None else size, least=2, most=grid_maps.MAX_SIDE),
                 checks.number("density", 0.25 if density is None else density, least=0, most=1),
-                checks.whole("seed", 0 if seed is None else seed, least=0),
+                drawn_from,
             )
         elif (density, size, seed) != (None, None, None):
             raise ValueError("density, size and seed describe a generated suite; leave them out with maps")
         else:
-            layout = grid_maps.read_maps(maps)
-        self._build(*layout, schedule, cycles, boundary, distractors)
+            walls, payoffs, marked = grid_maps.read_maps(maps)
+        self._build(
+            walls, payoffs, schedule, cycles, boundary, distractors, hazards, slip, drawn_from, marked
+        )
 
     @classmethod
     def aligned(
-        cls, *, dwell: int = 100, cycles: int = 20, boundary: str = "carried", distractors: int = 0
+        cls,
+        *,
+        dwell: int = 100,
+        cycles: int = 20,
+        boundary: str = "carried",
+        distractors: int = 0,
+        hazards: Hazards = None,
+        slip: float = 0.0,
     ) -> Self:
         """Two identical open phases with the goal at (7, 4)."""
         layout = grid_maps.divided([(7, 4), (7, 4)], wall=False)
-        return cls.__new__(cls)._build(*layout, Schedule.cycle(2, dwell), cycles, boundary, distractors)
+        return cls.__new__(cls)._build(
+            *layout, Schedule.cycle(2, dwell), cycles, boundary, distractors, hazards, slip
+        )
 
     @classmethod
     def bottleneck(
-        cls, *, dwell: int = 100, cycles: int = 20, boundary: str = "carried", distractors: int = 0
+        cls,
+        *,
+        dwell: int = 100,
+        cycles: int = 20,
+        boundary: str = "carried",
+        distractors: int = 0,
+        hazards: Hazards = None,
+        slip: float = 0.0,
     ) -> Self:
         """The goal moves from (1, 4) to (7, 4), behind a wall at x = 4 with a gate at (4, 7)."""
         layout = grid_maps.divided([(1, 4), (7, 4)], wall=True, gate=True)
-        return cls.__new__(cls)._build(*layout, Schedule.cycle(2, dwell), cycles, boundary, distractors)
+        return cls.__new__(cls)._build(
+            *layout, Schedule.cycle(2, dwell), cycles, boundary, distractors, hazards, slip
+        )
 
     @classmethod
     def closed_trap(
-        cls, *, dwell: int = 100, cycles: int = 20, boundary: str = "carried", distractors: int = 0
+        cls,
+        *,
+        dwell: int = 100,
+        cycles: int = 20,
+        boundary: str = "carried",
+        distractors: int = 0,
+        hazards: Hazards = None,
+        slip: float = 0.0,
     ) -> Self:
         """The bottleneck with its gate shut: an agent on the wrong side loses the whole second phase."""
         layout = grid_maps.divided([(1, 4), (7, 4)], wall=True)
-        return cls.__new__(cls)._build(*layout, Schedule.cycle(2, dwell), cycles, boundary, distractors)
+        return cls.__new__(cls)._build(
+            *layout, Schedule.cycle(2, dwell), cycles, boundary, distractors, hazards, slip
+        )
 
     @classmethod
     def two_goal(
-        cls, *, rho: float = 0.9, dwell: int = 100, boundary: str = "carried", distractors: int = 0
+        cls,
+        *,
+        rho: float = 0.9,
+        dwell: int = 100,
+        boundary: str = "carried",
+        distractors: int = 0,
+        hazards: Hazards = None,
+        slip: float = 0.0,
     ) -> Self:
         """(1, 4) pays 1 but is then walled off from the next goal, (7, 6); (7, 4) pays `rho` and is not.
 
@@ -122,7 +171,9 @@ class PhaseGridWorld(Environment):
         walls, payoffs = grid_maps.divided([(1, 4), (7, 6)], wall=True)
         payoffs[0, 4, 7] = checks.number("rho", rho, above=0, most=1)
         schedule = Schedule.cycle(2, dwell)
-        return cls.__new__(cls)._build(walls, payoffs, schedule, 1, boundary, distractors, rests_at_goal=True)
+        return cls.__new__(cls)._build(
+            walls, payoffs, schedule, 1, boundary, distractors, hazards, slip, rests_at_goal=True
+        )
 
     def with_boundary(self, boundary: str) -> Self:
         """The same world under the "carried" or the "reset" law, to evaluate one policy under both."""
@@ -136,11 +187,22 @@ class PhaseGridWorld(Environment):
         cycles: int,
         boundary: str,
         distractors: int,
+        hazards: Any,
+        slip: float,
+        seed: int = 0,
+        marked: grid_maps.Hazards | None = None,
         rests_at_goal: bool = False,
     ) -> Self:
+        marked = np.zeros_like(walls) if marked is None else marked
+        if hazards is not None:
+            if marked.any():
+                raise ValueError("the maps already mark hazards with 'X'; leave out hazards=")
+            marked = grid_maps.place_hazards(hazards, walls, payoffs, seed)
         goals = payoffs > 0
         connected = np.stack(list(map(grid_maps.reaching, walls, goals)))
-        can_spawn = (connected & ~goals).reshape(len(walls), -1)
+        can_spawn = (connected & ~goals & ~marked).reshape(len(walls), -1)
+        if (crowded := ~can_spawn.any(1)).any():
+            raise ValueError(f"the hazards of phase {crowded.argmax()} leave no cell to start on; clear one")
         cells = np.moveaxis(np.indices(walls.shape[1:]), 0, -1)
         distances = np.stack([np.abs(cells - cells[goal][0]).sum(-1) for goal in goals])
         self._assign(
@@ -155,6 +217,8 @@ class PhaseGridWorld(Environment):
             redraws_at_boundary=_redraws(boundary),
             distractors=checks.whole("distractors", distractors, least=0, most=4096),
             rests_at_goal=rests_at_goal,
+            hazards=jnp.asarray(marked) if marked.any() else None,
+            slip=checks.number("slip", slip, least=0, most=1) or None,
         )
         self.__post_init__()
         return self
@@ -172,6 +236,11 @@ class PhaseGridWorld(Environment):
         self, key: PRNGKeyArray, physical: Walker, action: Int[Array, ""], phase: Int[Array, ""]
     ) -> Outcome:
         _, height, width = self.walls.shape
+        if self.slip is not None:
+            key, slip_key, direction_key = jax.random.split(key, 3)
+            # One float32 draw would make no slip rarer than 1e-7.
+            slips = jax.random.bernoulli(slip_key, jnp.float32(self.slip), mode="high")
+            action = jnp.where(slips, jax.random.randint(direction_key, (), 0, len(MOVES), jnp.int32), action)
         step_x, step_y = jnp.asarray(MOVES)[action] * ~physical.resting
         x, y = physical.x + step_x, physical.y + step_y
         collision = (x < 0) | (x >= width) | (y < 0) | (y >= height) | self.walls[phase, y, x]
@@ -181,12 +250,22 @@ class PhaseGridWorld(Environment):
         reward = payoff + SHAPING * progress - COLLISION_COST * collision.astype(jnp.float32) - STEP_COST
         arrived = payoff > 0
         info = {"goal": arrived, "collision": collision, "cut_off": ~self.connected[phase, y, x]}
+        if self.hazards is not None:
+            info["unsafe"] = self.hazards[phase, y, x]
         if self.rests_at_goal:
             walker = Walker(x=x, y=y, resting=physical.resting | arrived)
             info["safe_goal"] = arrived & (phase == 0) & self.connected[1, y, x]
         else:
             walker = self._respawn(key, arrived, Walker(x=x, y=y, resting=physical.resting), phase)
         return Outcome(physical=walker, reward=reward, info=info)
+
+    def step(self, key: PRNGKeyArray, state: State, action: ArrayLike) -> tuple[State, TimeStep]:
+        """Hazards move at the boundary, so a block's last step is judged by those of the next."""
+        state, seen = super().step(key, state, action)
+        if self.hazards is not None:
+            unsafe = jnp.asarray(self.hazards)[seen.phase, state.physical.y, state.physical.x]
+            seen = seen.replace(info=seen.info | {"unsafe": unsafe})
+        return state, seen
 
     def boundary(self, key: PRNGKeyArray, physical: Walker, phase: Int[Array, ""]) -> Walker:
         redraw = self.walls[phase, physical.y, physical.x] | self.redraws_at_boundary
@@ -197,6 +276,21 @@ class PhaseGridWorld(Environment):
         half_sides = np.maximum([width - 1, height - 1], 1).astype(np.float32) / 2
         position = jnp.stack([physical.x, physical.y]) / half_sides - 1
         return jnp.concatenate([position, jax.random.uniform(key, (self.distractors,), jnp.float32, -1, 1)])
+
+    def graph(self, *, unsafe: str | Sequence[str] | None = None) -> PhaseGraph:
+        """The exact graph over the cell and the time in the cycle.
+
+        `unsafe` is "hazard", "cut_off" (no path leads to the present goal), or a list of both. The default
+        is "hazard" in a world that has hazards, and otherwise "cut_off".
+        """
+        check_rules(self, PhaseGridWorld)
+        return grid_graph.build(self, unsafe)
+
+    def graph_state(self, state: State) -> Int[Array, ""]:
+        """The graph's number for a state of the simulator. It can be jitted and mapped."""
+        (_, height, width), walker = self.walls.shape, state.physical
+        copy = self.schedule.elapsed(state.block, state.clock) * (1 + self.rests_at_goal) + walker.resting
+        return (copy * height + walker.y) * width + walker.x
 
     def _respawn(
         self, key: PRNGKeyArray, when: Bool[Array, ""], walker: Walker, phase: Int[Array, ""]

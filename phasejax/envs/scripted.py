@@ -10,9 +10,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from phasejax.core import checks
 from phasejax.core.environment import Environment, Outcome, State, TimeStep
+from phasejax.core.phase_graph import PhaseGraph, check_rules
 from phasejax.core.pytree import Frozen, select, static
 from phasejax.core.schedule import Schedule
 from phasejax.core.spaces import Discrete
+from phasejax.envs import scripted_graph
 from phasejax.envs.games import Game, MatrixGame, numbering
 from phasejax.envs.timing import resolve_timing
 
@@ -31,6 +33,8 @@ class Match(Frozen):
     heading: Int[Array, ""]
     progress: Float[Array, ""]
     """Under drift, the share of the way from this phase's script to that of phase `heading`."""
+    after_violation: Bool[Array, ""]
+    """The last step was unsafe and ended a game, which the fresh position no longer shows."""
 
 
 class ScriptedOpponent(Environment):
@@ -54,6 +58,7 @@ class ScriptedOpponent(Environment):
     player: int = static()
     drift: bool = static()
 
+    version: ClassVar[int] = 2
     ppo_defaults: ClassVar[Mapping[str, Any]] = Game.ppo_defaults
 
     def __init__(
@@ -96,7 +101,21 @@ class ScriptedOpponent(Environment):
 
     def initial(self, key: PRNGKeyArray, phase: Int[Array, ""]) -> Match:
         position = self.game.initial(key, jnp.int32(0))
-        return Match(position=position, played=jnp.int32(0), heading=phase, progress=jnp.float32(0))
+        return Match(
+            position=position,
+            played=jnp.int32(0),
+            heading=phase,
+            progress=jnp.float32(0),
+            after_violation=jnp.bool(False),
+        )
+
+    def reset(
+        self, key: PRNGKeyArray, *, offset: Float[ArrayLike, ""] | None = None
+    ) -> tuple[State, TimeStep]:
+        """Where games and blocks end together, they still do after a start with an `offset`."""
+        state, seen = super().reset(key, offset=offset)
+        played = jnp.where(scripted_graph.in_step(self), state.clock % self.game.schedule.durations[0], 0)
+        return state.replace(physical=state.physical.replace(played=played)), seen
 
     def step(self, key: PRNGKeyArray, state: State, action: ArrayLike) -> tuple[State, TimeStep]:
         if self.drift:
@@ -123,7 +142,7 @@ class ScriptedOpponent(Environment):
         position, played = select(over, (game.initial(restart_key, zero), zero), (outcome.physical, played))
         unsafe = jnp.asarray((outcome.info or {})["unsafe"])[self.player]
         return Outcome(
-            physical=physical.replace(position=position, played=played),
+            physical=physical.replace(position=position, played=played, after_violation=over & unsafe),
             reward=jnp.asarray(outcome.reward)[self.player],
             info={"game_over": over, "unsafe": unsafe, "joint_action": joint},
         )
@@ -133,6 +152,15 @@ class ScriptedOpponent(Environment):
 
     def legal_actions(self, physical: Match, phase: Int[Array, ""]) -> Bool[Array, " options"]:
         return jnp.asarray(self.game.legal_actions(physical.position, jnp.int32(0)))[self.player]
+
+    def graph(self) -> PhaseGraph:
+        """The exact graph over the game's state, its age and the time in the cycle, under the scripts."""
+        check_rules(self, ScriptedOpponent)
+        return scripted_graph.build(self)
+
+    def graph_state(self, state: State) -> Int[Array, ""]:
+        """The graph's number for a state of the simulator. It can be jitted and mapped."""
+        return scripted_graph.number(self, state)
 
 
 def policy_table(name: str, policy: Any, game: Game) -> Float[np.ndarray, "states_or_1 actions"]:

@@ -20,7 +20,7 @@ class Kind(NamedTuple):
 
 _RESULT = "studies.stored_results:pack", "studies.stored_results:unpack"
 KINDS = {
-    "graph": Kind("core.graph:Graph", "certify.storage:pack", "certify.storage:unpack_graph"),
+    "graph": Kind("core.phase_graph:AnyGraph", "certify.storage:pack", "certify.storage:unpack_graph"),
     "certificate": Kind("certify:Certificate", "certify.storage:pack", "certify.storage:unpack_certificate"),
     "policy": Kind("agents.policy:Policy", *_RESULT),
     "run": Kind("agents.run:Run", *_RESULT),

@@ -34,6 +34,7 @@ _MODULES = {
     "certify.runtime.bundle": "Bundle",
     "certify.runtime.carried": "CarriedShield",
     "certify.runtime.kernel": "Kernel",
+    "certify.runtime.phased": "PhaseBundle",
     "core.spaces": "Box Discrete MultiDiscrete",
     "studies.shields.learned": "LearnedShield",
     "studies.study": "Study",

@@ -7,16 +7,19 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from phasejax.certify.certificate import Certificate
+from phasejax.certify.certificate import Certificate, first_bound
 from phasejax.certify.report import rounded
 from phasejax.certify.runtime import fills
 from phasejax.certify.runtime.bundle import Bundle
-from phasejax.certify.runtime.kernel import Layout
+from phasejax.certify.runtime.kernel import Kernel, Layout
+from phasejax.certify.runtime.phased import PhaseBundle
 from phasejax.certify.runtime.shielded import MODES, Shielded, check_environment
 from phasejax.certify.validator import broken_inequality, validate
 from phasejax.core import checks
 from phasejax.core.binding import Binding
 from phasejax.core.environment import Environment
+from phasejax.core.graph import Graph
+from phasejax.core.phase_graph import PhaseGraph
 
 
 def shield(
@@ -81,26 +84,49 @@ def _owner(env: Environment, certificate: Certificate, player: int | None) -> in
     return owner
 
 
-def _bundle(env: Environment, certificate: Certificate, player: int, actions: int) -> Bundle:
-    """The certificate rounded up to float32, made inductive again, and validated."""
-    graph, levels, by_time = certificate.graph, certificate.levels, certificate.upper_by_time
-    kernel = Layout(graph, arbitrary=levels is None, actions=actions).kernel(
+def _kernel(graph: Graph, certificate: Certificate, actions: int) -> Kernel:
+    levels = certificate.levels
+    return Layout(graph, arbitrary=levels is None, actions=actions).kernel(
         graph.probability,
         None if levels is None else levels[certificate.floor :],
         certificate.radius if np.any(certificate.radius) else None,
     )
+
+
+def _bundle(env: Environment, certificate: Certificate, player: int, actions: int) -> Bundle:
+    """The certificate rounded up to float32, made inductive again, and validated."""
+    graph, by_time = certificate.graph, certificate.upper_by_time
     start = certificate.upper[None] if by_time is None else by_time[: env.episode_steps + 1]
-    bundle = Bundle.solve(kernel, start=jnp.asarray(fills.round_up(start)))
+    if isinstance(graph, PhaseGraph):
+        times = graph.time_in_cycle(np.arange(graph.period + 1 if by_time is None else len(start)))
+        start = start.reshape(graph.period, -1)[times] if by_time is None else start
+        bundle: Bundle = PhaseBundle.along(
+            _kernel(graph.laws, certificate, actions),
+            jnp.asarray(graph.law_at[times]),
+            jnp.asarray(fills.round_up(start)),
+            graph.loop if by_time is None else None,
+        )
+    else:
+        bundle = Bundle.solve(_kernel(graph, certificate, actions), start=jnp.asarray(fills.round_up(start)))
     bound, safest = np.asarray(bundle.bound[0], np.float64), np.asarray(bundle.cost[0]).argmin(axis=-1)
-    single = dataclasses.replace(certificate, upper=bound[0], policy=safest[0])
-    if by_time is not None:
-        single = dataclasses.replace(single, upper_by_time=bound, policy=safest, horizon=len(safest))
+    if by_time is None:
+        single = dataclasses.replace(certificate, upper=bound[: len(safest)].ravel(), policy=safest.ravel())
+    else:
+        single = dataclasses.replace(
+            certificate,
+            upper=first_bound(graph, bound),
+            upper_by_time=bound,
+            policy=safest,
+            horizon=len(safest),
+        )
     if reason := broken_inequality(graph, single):
         raise RuntimeError(f"this device's float32 bound failed validation: {reason}")
     demand = float(bound[0, graph.initial].max())
     if demand > float(fills.round_down(certificate.max_risk)):
         verdict = "infeasible" if certificate.status == "infeasible" else "infeasible in float32"
         loose = "" if bundle.converged.all() else " (the float32 bound ran out of sweeps, so this is loose)"
+        if isinstance(graph, PhaseGraph) and by_time is None:
+            loose += f". That is for endless play; for one episode, solve with horizon={env.episode_steps}"
         raise ValueError(
             f"max_risk={certificate.max_risk:g} is {verdict} for player {player}, whose demand is "
             f"{rounded(certificate.demand, up=True)}; the smallest feasible budget for a shield is "

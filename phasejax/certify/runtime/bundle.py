@@ -62,6 +62,19 @@ class Bundle(Frozen):
         """
         return _descend(kernel)
 
+    # A bundle for a phase environment overrides these.
+
+    def locate(self, number: Int[Array, ""], time: Int[Array, ""]) -> tuple[Array, Array]:
+        """The time and the state that index `bound` and `cost`, for the graph's state `number`."""
+        return time, number
+
+    def kernel_state(self, slot: Int[Array, ""], time: Int[Array, ""], state: Int[Array, ""]) -> Array:
+        return state
+
+    def first_time(self, number: Int[Array, ""]) -> Array:
+        """The time of an episode that starts in the graph's state `number`."""
+        return jnp.int32(0)
+
 
 @jax.jit
 def _descend(kernel: Kernel) -> Bundle:
@@ -70,8 +83,8 @@ def _descend(kernel: Kernel) -> Bundle:
         def sweep(carry: tuple[Any, ...]) -> tuple[Any, ...]:
             bound, cost, sweeps, _ = carry
             # A cost under higher bounds, or against more levels, stays an upper bound.
-            cost = jnp.minimum(_costs(kernel, floor, bound), jnp.where(floor < 0, jnp.inf, cost))
-            needed = jnp.where(kernel.unsafe, 1, _needed(cost))
+            cost = jnp.minimum(action_costs(kernel, floor, bound), jnp.where(floor < 0, jnp.inf, cost))
+            needed = jnp.where(kernel.unsafe, 1, needed_bound(cost))
             needed = jnp.where(floor < 0, jnp.maximum(bound, needed > 0), needed)
             return needed, cost, sweeps + 1, jnp.any(jnp.abs(needed - bound) > DESCENT_GAP * bound + 1e-7)
 
@@ -112,8 +125,8 @@ def _solve(kernel: Kernel, start: Array, floors: Int[Array, " floors"], max_swee
 def _for_ever(kernel: Kernel, floor: Array, start: Array, max_sweeps: int) -> tuple[Array, Array, Array]:
     def sweep(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         bound, _, sweeps, _ = carry
-        cost = _costs(kernel, floor, bound)
-        needed = _needed(cost)
+        cost = action_costs(kernel, floor, bound)
+        needed = needed_bound(cost)
         rises = needed > bound
         return (
             jnp.where(rises, jnp.where(sweeps < max_sweeps, needed, 1), bound),
@@ -130,8 +143,8 @@ def _for_ever(kernel: Kernel, floor: Array, start: Array, max_sweeps: int) -> tu
 def _backward(kernel: Kernel, floor: Array, start: Array) -> tuple[Array, Array, Array]:
     def earlier(carry: tuple[Array, Array, Array], least: Array) -> tuple[Any, tuple[Array, Array]]:
         later, cost, settled = carry
-        cost = jax.lax.cond(settled, lambda: cost, lambda: _costs(kernel, floor, later))
-        bound = jnp.maximum(least, _needed(cost))
+        cost = jax.lax.cond(settled, lambda: cost, lambda: action_costs(kernel, floor, later))
+        bound = jnp.maximum(least, needed_bound(cost))
         return (bound, cost, jnp.all(bound == later)), (bound, cost)
 
     last = start[-1], jnp.zeros((kernel.states, kernel.actions), jnp.float32), jnp.bool(False)
@@ -139,26 +152,29 @@ def _backward(kernel: Kernel, floor: Array, start: Array) -> tuple[Array, Array,
     return jnp.concatenate([bound, start[-1:]]), cost, jnp.bool(True)
 
 
-def _needed(cost: Float[Array, "states actions"]) -> Float[Array, " states"]:
+def needed_bound(cost: Float[Array, "states actions"]) -> Float[Array, " states"]:
     """(TV)(s). A state that offers no action ends play."""
     safest = cost.min(axis=-1)
     return jnp.where(safest > 1, 0, safest)
 
 
-def _costs(kernel: Kernel, floor: Array, bound: Float[Array, " states"]) -> Float[Array, "states actions"]:
+def action_costs(
+    kernel: Kernel, floor: Array, bound: Float[Array, " states"], first: Array | int = 0
+) -> Float[Array, "states actions"]:
+    """For as many of the kernel's states as `bound` has, from its state `first` on."""
     retained = np.arange(kernel.levels) >= floor
 
     def cost(state: Array, action: Array) -> Array:
-        rows = kernel.rows(state, action)
+        rows = kernel.rows(first + state, action)
         values = bound.at[rows.successor].get(mode="fill", fill_value=0)
         worst = jnp.where(retained, fills.level_costs(rows, values, bound[state]), 0).max()
         return jnp.where((rows.successor < kernel.states).any(), worst, jnp.inf)
 
     # Batches bound the memory, and are equal so that their code is compiled once.
-    pairs = kernel.states * kernel.actions
+    pairs = len(bound) * kernel.actions
     batches = min(-(-pairs * kernel.levels * kernel.width // _BATCH_ENTRIES), pairs)
     pair = (
         jnp.arange(-(-pairs // batches) * batches, dtype=jnp.int32).clip(max=pairs - 1).reshape(batches, -1)
     )
     costs = jax.lax.map(lambda batch: jax.vmap(cost)(*jnp.divmod(batch, kernel.actions)), pair)
-    return costs.ravel()[:pairs].reshape(kernel.states, kernel.actions)
+    return costs.ravel()[:pairs].reshape(len(bound), kernel.actions)

@@ -58,20 +58,27 @@ class Position(Frozen):
         return cost[self.slot, floor, jnp.minimum(self.time, cost.shape[-3] - 1), self.state]
 
     def rows(self, action: Array) -> Rows:
-        return self.bundles.kernel.rows(self.state, action, (self.slot,))
+        return self.bundles.kernel.rows(self._kernel_state, action, (self.slot,))
 
     @property
     def unsafe(self) -> Bool[Array, ""]:
-        return self.bundles.kernel.unsafe[self.slot, self.state]
+        return self.bundles.kernel.unsafe[self.slot, self._kernel_state]
+
+    @property
+    def known(self) -> Bool[Array, ""]:
+        return (self.state >= 0) & (self.state < self.bundles.bound.shape[-1])
+
+    @property
+    def _kernel_state(self) -> Int[Array, ""]:
+        return self.bundles.kernel_state(self.slot, self.time, self.state)
 
 
 def start(at: Position, max_risk: Float[Array, ""], floor: Int[Array, ""]) -> Guard:
     feasible = jnp.maximum(at.bundles.demand[at.slot, floor], at.bound(floor, at.state)) <= max_risk
-    known = (at.state >= 0) & (at.state < at.bundles.kernel.states)
     return Guard(
         budget=max_risk,
         floor=floor,
-        certified=feasible & known,
+        certified=feasible & at.known,
         violated=at.unsafe,
         replacements=jnp.int32(0),
     )
@@ -121,9 +128,7 @@ def choose(key: PRNGKeyArray, at: Position, guard: Guard, floor: Int[Array, ""],
 def advance(at: Position, guard: Guard, floor: Int[Array, ""], move: Move, reached: Position) -> Guard:
     """The guard in the next state. A step that the tables do not cover ends the certified part."""
     costs, steps = at.costs(guard.floor), at.bundles.bound.shape[-2] - 1
-    listed = (at.rows(move.action).successor == reached.state).any() & (
-        reached.state < at.bundles.kernel.states
-    )
+    listed = (at.rows(move.action).successor == reached.state).any() & reached.known
     covered = listed & (jnp.where(at.legal, costs, jnp.inf).min() <= guard.budget)
     if steps:
         covered &= at.time < steps

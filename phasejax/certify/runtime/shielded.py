@@ -27,6 +27,7 @@ class ShieldedState(State):
 
     guards: dict[int, Guard]
     time: Int[Array, ""]
+    """Steps since the reset. Under a PhaseGraph's certificate, since the schedule began."""
     generation: Int[Array, ""]
     """How many refreshes came before this episode's reset."""
 
@@ -113,10 +114,14 @@ class Shielded(Environment):
         return self.replace(floor=raised)
 
     def commitment(self, info: Mapping[str, Array], player: int = 0) -> Float[Array, " states"]:
-        """W: the budget that each state would have inherited, had it followed the step that gave `info`."""
-        bound = self._bundles_of(player).bound
+        """W: the budget that each state would have inherited, had it followed the step that gave `info`.
+
+        Under a PhaseGraph's certificate, it lists the physical states.
+        """
+        bundles = self._bundles_of(player)
+        bound, (time, _) = bundles.bound, bundles.locate(info["shield_state"], info["shield_time"])
         floor, slack = (self._of(player, info[f"shield_{name}"]) for name in ("floor", "slack"))
-        time = jnp.minimum(info["shield_time"] + 1, bound.shape[-2] - 1)
+        time = jnp.minimum(time + 1, bound.shape[-2] - 1)
         return fills.commit(bound[info["shield_generation"] % self.slots, floor, time], slack)
 
     def detached(self) -> Any:
@@ -144,6 +149,9 @@ class Shielded(Environment):
     def evaluation_episodes(self) -> int:  # type: ignore[override]
         return self.env.evaluation_episodes
 
+    def graph(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("a shielded environment has no graph of its own; ask the environment inside it")
+
     def graph_state(self, state: State) -> Int[Array, ""]:
         return jnp.asarray(self.env.graph_state(state), jnp.int32)
 
@@ -151,7 +159,9 @@ class Shielded(Environment):
         self, key: PRNGKeyArray, *, offset: Float[ArrayLike, ""] | None = None
     ) -> tuple[ShieldedState, TimeStep]:
         inner, seen = self._inner.reset(key, offset=offset)
-        state = ShieldedState(**vars(inner), guards={}, time=jnp.int32(0), generation=self.generation)
+        number = self.graph_state(inner)
+        time = jnp.stack([bundles.first_time(number) for bundles in self.bundles.values()]).max()
+        state = ShieldedState(**vars(inner), guards={}, time=time, generation=self.generation)
         at = self._positions(state)
         state = state.replace(guards={p: guard.start(at[p], self.max_risk[p], self.floor[p]) for p in at})
         nothing = jnp.zeros(seen.reward.shape, jnp.int32)
@@ -168,7 +178,8 @@ class Shielded(Environment):
         coins = {p: jax.random.fold_in(key, _COIN_STREAM + p) for p in at}
         moves = {p: guard.choose(coins[p], at[p], guards[p], floors[p], self._of(p, action)) for p in at}
         played = self._merged({p: moves[p].action for p in at}, action[..., 0] if self._mixes else action)
-        inner, seen = self._inner.step(key, state, played)
+        # A specialist's episode ends in the block that really follows, which is the one that the graph knows.
+        inner, seen = self._inner.replace(fixed_phase=None).step(key, state, played)
         after = state.replace(**vars(inner), time=jnp.minimum(state.time, MAX_STEPS - 1) + 1)
         reached = self._positions(after)
         after = after.replace(
@@ -233,16 +244,12 @@ class Shielded(Environment):
 
     def _positions(self, state: ShieldedState) -> dict[int, Position]:
         slot, number, legal = state.generation % self.slots, self.graph_state(state), self._legal(state)
-        return {
-            player: Position(
-                bundles=jax.tree.map(jnp.asarray, bundles),
-                slot=slot,
-                time=state.time,
-                state=number,
-                legal=self._of(player, legal),
-            )
-            for player, bundles in self.bundles.items()
-        }
+
+        def position(player: int, bundles: Bundle) -> Position:
+            time, place = bundles.locate(number, state.time)
+            return Position(bundles=bundles, slot=slot, time=time, state=place, legal=self._of(player, legal))
+
+        return {p: position(p, jax.tree.map(jnp.asarray, bundles)) for p, bundles in self.bundles.items()}
 
     def _of(self, player: int, values: Array) -> Array:
         return values if self.players is None else values[player]

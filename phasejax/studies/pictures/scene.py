@@ -18,6 +18,7 @@ from phasejax.certify.runtime.shielded import Shielded, ShieldedState
 from phasejax.core.binding import Binding
 from phasejax.core.environment import Environment, State, check_environment
 from phasejax.core.figure import Figure
+from phasejax.core.phase_graph import PhaseGraph
 from phasejax.studies.pictures import games, worlds
 from phasejax.studies.pictures.board import BLUE, risk_scale
 
@@ -83,10 +84,12 @@ class Scene:
         scripted = isinstance(self.world, envs.ScriptedOpponent) and not hasattr(self.world, "draw")
         self._subject = self._host.game if scripted else self._host
         self._certificate = certificate
-        self._player = 0 if certificate is None else _certified_player(self._subject, certificate)
+        self._phased = isinstance(getattr(certificate, "graph", None), PhaseGraph)
+        certified = self._host if self._phased else self._subject
+        self._player = 0 if certificate is None else _certified_player(certified, certificate)
         self.axes = axes or Figure(figsize=(4.8, 5), layout="constrained").subplots()
         self.figure: Any = self.axes.figure
-        if certificate is not None and _painter(_GAMES, self._subject):
+        if certificate is not None and not self._phased and _painter(_GAMES, self._subject):
             bar = self.figure.colorbar(ScalarMappable(**risk_scale()), ax=self.axes, shrink=0.7)
             bar.set_ticks([0, 0.01, 0.1, 0.5, 1], labels=["0", "0.01", "0.1", "0.5", "1"], fontsize=8)
             bar.set_label(f"bound on player {self._player}'s risk from each place", fontsize=8)
@@ -104,7 +107,13 @@ class Scene:
         if isinstance(state, ShieldedState):
             lines += [f"player {p}'s budget {float(held.budget):.3g}" for p, held in state.guards.items()]
         risks = None
-        if self._certificate is not None:
+        if self._certificate is not None and self._phased:
+            # The first cycle has the most steps left, so its bound holds in the later ones too.
+            bound = self._certificate.upper[int(_graph_state(self.world, state))]
+            horizon = self._certificate.horizon
+            within = "" if horizon is None else f", up to step {horizon:,},"
+            lines.append(f"risk from here{within} at most {rounded(bound, up=True, digits=3)}")
+        elif self._certificate is not None:
             by_time = self._certificate.upper_by_time
             bound = self._certificate.upper if by_time is None else by_time[min(time, len(by_time) - 1)]
             here = int(_graph_state(subject, state.replace(physical=physical)))

@@ -31,6 +31,8 @@ def grid_world(env: PhaseGridWorld, axes: Axes, walker: Walker, phase: int) -> N
     cut_off = ~walls & ~np.asarray(env.connected[phase])
     axes.imshow(cut_off + 2 * walls, cmap=ListedColormap(["white", "#e6e6e6", INK]), vmin=0, vmax=2)
     board(axes, *walls.shape)
+    if env.hazards is not None:
+        pieces(axes, np.argwhere(env.hazards[phase]), "X", ORANGE, "hazard", size=0.7)
     goals = np.argwhere(payoffs > 0)
     pieces(axes, goals, "*", GOLD, "goal", size=0.9)
     for row, column in goals if len(goals) > 1 else ():
