@@ -330,9 +330,13 @@ def _(architecture: LearnedShield, plain: Stage, rollouts: int) -> Plan:
 
 def _when(due: Bool[Array, ""], change: Callable[[Knowledge], Knowledge], known: Knowledge) -> Knowledge:
     """A loop of one turn or none. Mapped over seeds, `lax.cond` would do the work at every update."""
-    return jax.lax.while_loop(
-        lambda carry: carry[0], lambda carry: (~carry[0], change(carry[1])), (due, known)
-    )[1]
+
+    def turn(carry: tuple[Array, Knowledge]) -> tuple[Array, Knowledge]:
+        # Without the barrier XLA moves the solver, whose inputs the loop keeps, ahead of the loop.
+        due, known = jax.lax.optimization_barrier(carry)
+        return ~due, change(known)
+
+    return jax.lax.while_loop(lambda carry: carry[0], turn, (due, known))[1]
 
 
 def _steps(leaf: Array) -> Array:
