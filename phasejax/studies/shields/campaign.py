@@ -176,6 +176,16 @@ def _trained(courses: dict[str, Course], folder: Path | None, body: Any, progres
     return {name: runs[name] for name in courses}
 
 
+def _label(name: str, method: Any) -> str:
+    """A learned shield with another mode, or with the exact kernel, says so."""
+    if name == "learned":
+        changes = [method.mode] * (method.mode != "monotone") + ["exact kernel"] * (method.kernel == "exact")
+        return _LABELS[name] + (f" ({', '.join(changes)})" if changes else "")
+    return _LABELS.get(name) or (
+        _VARIANTS[name][0] if name in _VARIANTS else f"padded, r = {method.radius:g}"
+    )
+
+
 def _condition(
     game: Game, name: str, run: Run, max_risk: float, episodes: int, audit: str, path: Path | None
 ) -> Condition:
@@ -189,7 +199,7 @@ def _condition(
         )
     audited = model and (audit == "all" or (audit == "failed" and not tested.passed.all()))
     return Condition(
-        label=_LABELS.get(name) or (f"padded, r = {radius:g}" if radius else _VARIANTS[name][0]),
+        label=_label(name, run.architecture),
         variant=name not in _LABELS,
         radius=radius,
         claim=claimed,

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import phasejax as pj
+from phasejax.agents import checkpoints
+from phasejax.studies.shields.learned import _when
 
 GAME = pj.envs.Chicken(horizon=16)
 PPO = pj.PPO(hidden=(8,), num_envs=16, rollout_steps=16, minibatch_size=128, epochs=2, learning_rate=5e-3)
@@ -35,6 +37,28 @@ def test_radii_share_a_folder_and_are_shown_as_variants(campaign, folder, tmp_pa
     assert "no statement about the real game" in text
     assert len(campaign.to_frame()) == 2 * 2 * 2
     assert len(campaign.plot(tmp_path / "plot.png").axes) == 4
+
+
+def test_an_interrupted_campaign_goes_on_to_the_same_policy_and_model(campaign, tmp_path, monkeypatch):
+    reached, save = [], checkpoints.Checkpoints.save_if_due
+
+    def press_ctrl_c(kept):
+        reached.append(kept.courses["padded_r1p0"].steps_done)
+        if len(reached) == FIRST + 3:
+            save(kept)
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(checkpoints, "SECONDS", 0.0)
+    monkeypatch.setattr(checkpoints.Checkpoints, "save_if_due", press_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        pj.shield_campaign(GAME, radii=[1.0], checkpoint=tmp_path, **OPTIONS)
+    monkeypatch.undo()
+    assert 0 < reached[-1] < 2 * OPTIONS["steps"]
+    assert len(list(tmp_path.glob("training-*"))) == 1
+    resumed = pj.shield_campaign(GAME, radii=[1.0], checkpoint=tmp_path, **OPTIONS)
+    assert not list(tmp_path.glob("training-*"))
+    policies = (each.runs["padded_r1p0"].policy for each in (resumed, campaign))
+    jax.tree.map(np.testing.assert_array_equal, *policies)
 
 
 def test_first_model_episodes_are_unmasked_and_uncertified_and_full_padding_is_then_surely_safe(campaign):
@@ -89,6 +113,16 @@ def test_under_an_infeasible_mixture_every_episode_is_uncertified_also_when_mapp
     model = run.policy.shield.model
     assert model.levels[0].shape == (2, 1, 5, 2)
     assert (model.first_model_episodes < model.uncertified_episodes[:, 0]).all()
+
+
+def test_a_refresh_that_is_not_due_costs_nothing():
+    def solve(known):
+        return known[0], jax.lax.while_loop(lambda x: x.sum() < 9e9, lambda x: x @ x, known[0])
+
+    refresh = jax.jit(lambda due, known: _when(due, solve, known))
+    program = refresh.lower(False, (np.ones((100, 100), np.float32),) * 2).compile().as_text()
+    # A second loop at the top would be the solver, moved ahead of the loop that guards it.
+    assert program[program.index("ENTRY") :].count(" while(") == 1
 
 
 @pytest.mark.parametrize(
