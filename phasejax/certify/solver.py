@@ -166,6 +166,8 @@ class Problem(Generic[Kind]):
             return dataclasses.replace(certificate, status="infeasible", reason=reason)
         if high > self.max_risk:
             reason = f"undecided: the budget {self.max_risk!r} lies between the bounds {low!r} and {high!r}"
+            if isinstance(graph, PhaseGraph) and not self.max_risk:
+                reason += "; no policy is surely safe, so give a budget above 0"
             return _exact(certificate) or dataclasses.replace(certificate, status="invalid", reason=reason)
         return certificate
 

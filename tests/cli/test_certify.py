@@ -21,6 +21,14 @@ def test_a_game_is_reported_saved_and_rechecked(tmp_path, capsys):
     assert "exceeds the bound" in " ".join(capsys.readouterr().out.split())
 
 
+def test_a_grid_with_slips_is_certified_for_one_episode_only(tmp_path, capsys):
+    grid = ["certify", "closed_trap", "--dwell", "30", "--slip", "0.01"]
+    assert main(grid) == 1
+    assert main([*grid, "--episode", "--save", str(tmp_path)]) == 0
+    assert "within 1,200 steps" in " ".join(capsys.readouterr().out.split())
+    assert main(["certify", str(tmp_path)]) == 0
+
+
 def test_the_exit_status_follows_the_budget(tmp_path, capsys):
     pytest.importorskip("stormpy", reason="reading model files needs the storm extra")
     model = tmp_path / "coin.pm"
@@ -36,6 +44,8 @@ def test_the_exit_status_follows_the_budget(tmp_path, capsys):
     ("arguments", "words"),
     [
         (["chiken"], "Did you mean 'chicken'"),
+        (["pendulum"], "are continuous"),
+        (["two_goal", "--cycles", "2"], "--cycles does not apply"),
         (["absent.prism"], "does not exist"),
         (["chicken", "--max-risk", "2"], "max_risk must be at most 1"),
         (["chicken", "--unsafe", "x"], "--unsafe does not apply"),

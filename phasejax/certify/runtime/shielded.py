@@ -11,9 +11,10 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from phasejax.certify.runtime import fills, guard
 from phasejax.certify.runtime.bundle import Bundle
 from phasejax.certify.runtime.guard import Guard, Move, Position
+from phasejax.certify.runtime.phased import PhaseBundle
 from phasejax.core import checks
 from phasejax.core.environment import Environment, State, TimeStep
-from phasejax.core.pytree import static
+from phasejax.core.pytree import select, static
 from phasejax.core.schedule import MAX_STEPS
 from phasejax.core.spaces import Discrete, MultiDiscrete, Space
 
@@ -81,6 +82,11 @@ class Shielded(Environment):
             generation=jnp.int32(0),
             mode=checks.choice("mode", mode, MODES),
         )
+
+    def replace(self, **changes: Any) -> Self:
+        if "schedule" in changes and any(isinstance(each, PhaseBundle) for each in self.bundles.values()):
+            raise ValueError("this shield holds for one schedule; solve the graph of the new environment")
+        return super().replace(**changes)
 
     # Changes during training. All can be jitted.
 
@@ -157,6 +163,17 @@ class Shielded(Environment):
 
     def reset(
         self, key: PRNGKeyArray, *, offset: Float[ArrayLike, ""] | None = None
+    ) -> tuple[ShieldedState, TimeStep]:
+        """An `offset` is dropped where it alone puts the start beyond the budget, as just before a trap."""
+        begun = self._begun(key, None)
+        if offset is None:
+            return begun
+        late = self._begun(key, offset)
+        lost = begun[1].info["shield_certified"] & ~late[1].info["shield_certified"]
+        return select(lost.any(), begun, late)
+
+    def _begun(
+        self, key: PRNGKeyArray, offset: Float[ArrayLike, ""] | None
     ) -> tuple[ShieldedState, TimeStep]:
         inner, seen = self._inner.reset(key, offset=offset)
         number = self.graph_state(inner)

@@ -20,8 +20,8 @@ def test_the_open_grid_has_its_closed_form():
     assert found.share(found.value / 2) == 0.5
 
 
-@pytest.mark.parametrize("boundary", ["carried", "reset"])
-def test_the_optimum_matches_a_search_over_the_simulator(boundary):
+@pytest.mark.parametrize(("boundary", "slip"), [("carried", 0), ("reset", 0), ("carried", 0.3)])
+def test_the_optimum_matches_a_search_over_the_simulator(boundary, slip):
     env = PhaseGridWorld(maps=["G..\n.#.\n...", ".#G\n.#.\n.#."], dwell=[3, 40], cycles=4, boundary=boundary)
     phase, y, x, action = np.indices((2, 3, 3, 4), np.int32).reshape(4, -1)
     step = jax.vmap(functools.partial(env.transition, jax.random.key(0)))
@@ -32,12 +32,18 @@ def test_the_optimum_matches_a_search_over_the_simulator(boundary):
     value, (phases, clocks) = np.zeros((3, 3)), env.schedule.at(np.arange(env.episode_steps))
     for phase, clock in zip(phases[::-1], clocks[::-1], strict=True):
         following = np.where(arrivals[phase], value[spawns[phase]].mean(), value[ys[phase], xs[phase]])
-        value = (rewards[phase] + following).max(-1)
+        worth = rewards[phase] + following
+        value = (1 - slip) * worth.max(-1) + slip * worth.mean(-1)
         if clock == 0:
             value = np.where(walls[phase] | (boundary == "reset"), value[spawns[phase]].mean(), value)
-    assert analysis.yardstick(env).value == pytest.approx(
+    assert analysis.yardstick(env.replace(slip=slip or None)).value == pytest.approx(
         value[spawns[0]].mean() / env.episode_steps, rel=1e-6
     )
+
+
+def test_under_slips_the_settled_optimum_is_that_of_a_long_block():
+    found = analysis.yardstick(PhaseGridWorld(maps=["G..X\n.#..\n...."], dwell=10**6, cycles=1, slip=0.3))
+    assert found.phases[0] == pytest.approx(found.value, rel=1e-5)
 
 
 def test_the_safe_goal_wins_rho_from_all_79_starts():
