@@ -51,6 +51,8 @@ class PhaseGraph:
         `phases[m]` has the law of `transition` in phase m, the states that are unsafe while m is active, and
         those that `initial` can give. `boundaries[m]` is the law of `boundary` on entering phase m: a dense
         or sparse matrix [before, after], or None where the state is carried unchanged.
+
+        A block's last step is judged after the boundary rule, by the unsafe states of the phase entered.
         """
         check_whole(environment, "from_phases")
         schedule = environment.schedule
@@ -71,6 +73,8 @@ class PhaseGraph:
         entries = [_checked_boundary(phase, matrix, states) for phase, matrix in enumerate(boundaries)]
         order = np.asarray(schedule.order).tolist()
         following = [*order[1:], order[0 if schedule.periodic else -1]]
+        for phase, entered in dict.fromkeys(zip(order, following, strict=True)):
+            _check_endings(phases, phase, entered, entries[entered])
         laws, crossings = list(phases), {}
         law_at = np.repeat(order, np.asarray(schedule.durations))
         for end, phase, entered in zip(np.cumsum(schedule.durations), order, following, strict=True):
@@ -176,7 +180,7 @@ def check_whole(environment: Any, method: str) -> None:
 def check_rules(environment: Any, owner: type) -> None:
     """`owner` writes its graph beside its rules, so it says nothing of a subclass that changes them."""
     check_whole(environment, "graph")
-    for name in ("initial", "transition", "boundary", "reset", "step"):
+    for name in ("initial", "transition", "boundary", "legal_actions", "action_space", "reset", "step"):
         if getattr(type(environment), name) is not getattr(owner, name):
             raise TypeError(
                 f"{type(environment).__name__} overrides {name}, so the graph of {owner.__name__} may not "
@@ -261,6 +265,28 @@ def _checked_boundary(phase: int, matrix: Any, states: int) -> Any:
         )
     entry.data = entry.data / mass.repeat(np.diff(entry.indptr))
     return entry
+
+
+def _check_endings(phases: Sequence[Graph], phase: int, entered: int, entry: Any) -> None:
+    """Play ends in `transition`, before the boundary rule, but the graph sees only the state after it."""
+    before, after = phases[phase], phases[entered]
+    reached = np.bincount(before.successor, minlength=before.num_states) > 0
+    ends, ends_after = (np.bincount(law.row_state, minlength=law.num_states) == 0 for law in (before, after))
+
+    def leads_to(marked: np.ndarray) -> np.ndarray:
+        return reached & (marked if entry is None else entry @ marked.astype(float) > 0)
+
+    if (hidden := ends & before.is_unsafe & leads_to(~after.is_unsafe)).any():
+        raise ValueError(
+            f"state {hidden.argmax()} is unsafe and ends play in phase {phase}, but can be safe on entering "
+            f"phase {entered}, so a block's last step into it would not count; keep it unsafe across the "
+            "boundary, or give it rows if play goes on"
+        )
+    if (stranded := ~ends & leads_to(ends_after & ~after.is_unsafe)).any():
+        raise ValueError(
+            f"from state {stranded.argmax()} of phase {phase}, play enters phase {entered} in a state with "
+            "no rows, but a boundary cannot end an episode; give that state rows, or move it with boundaries="
+        )
 
 
 def _crossing(graph: Graph, entry: Any, edges_so_far: int) -> Graph:

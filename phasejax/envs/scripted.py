@@ -156,6 +156,9 @@ class ScriptedOpponent(Environment):
     def graph(self) -> PhaseGraph:
         """The exact graph over the game's state, its age and the time in the cycle, under the scripts."""
         check_rules(self, ScriptedOpponent)
+        # Restarts are drawn by the game's `initial`, whose law the graph knows only for the built-in games.
+        built_in = (kind for kind in type(self.game).__mro__ if kind.__module__.startswith("phasejax."))
+        check_rules(self.game, next(built_in))
         return scripted_graph.build(self)
 
     def graph_state(self, state: State) -> Int[Array, ""]:

@@ -10,7 +10,7 @@ import pytest
 
 import phasejax as pj
 from phasejax.certify import Graph, PhaseGraph, solve, validate
-from phasejax.envs import PhaseGridWorld
+from phasejax.envs import PhaseGridWorld, ScriptedOpponent, from_outcomes
 from tests.certify.exact import random_game
 
 MAPS = ["G..X\n.#..\n....", "..X.\n..#.\nX..G"]
@@ -165,6 +165,54 @@ def test_a_certificate_for_another_world_is_refused(env, certificate):
         pj.shield(env, solve(certificate.graph, horizon=5))
     reordered = dataclasses.replace(certificate.graph, law_at=certificate.graph.law_at[[0, 2, 1, 3, 4]])
     assert "exceeds the bound" in validate(reordered, certificate).reason
+
+
+def test_a_shield_from_the_expanded_graph_also_holds_for_one_schedule(env):
+    shielded = pj.shield(env, solve(env.graph().expanded(), max_risk=1))
+    with pytest.raises(ValueError, match="holds for one schedule"):
+        shielded.replace(schedule=pj.Schedule.cycle(2, 2))
+
+
+def test_a_carried_shield_refuses_another_wrapped_game_or_ending_of_the_schedule():
+    def scripted(risk=0.001, periodic=True):
+        game = from_outcomes(
+            lambda state, action: [(risk, 1, 0), (1 - risk, 0, 0)],
+            start=0,
+            actions=2,
+            horizon=3,
+            unsafe=lambda state: state == 1,
+        )
+        return ScriptedOpponent(game, [(0, 1), (1, 0)], schedule=pj.Schedule([0, 1], 3, periodic=periodic))
+
+    carried = pj.shield(scripted(), solve(scripted().graph(), horizon=6)).detached()
+    carried.check(scripted())
+    for other, words in [(scripted(risk=0.5), "game.rules"), (scripted(periodic=False), "schedule.periodic")]:
+        with pytest.raises(ValueError, match=words):
+            carried.check(other)
+
+
+def test_a_graph_state_that_leaves_out_the_block_is_refused():
+    class ByClock(PhaseGridWorld):
+        def graph_state(self, state):
+            return state.clock * 12 + state.physical.y * 4 + state.physical.x
+
+    env = ByClock(maps=MAPS, dwell=3)
+    with pytest.raises(ValueError, match="at time 3 of the cycle"):
+        pj.shield(env, solve(env.graph(), max_risk=1))
+
+
+def test_a_boundary_can_neither_hide_a_fatal_step_nor_end_play(env):
+    goes_on = Graph.from_edges([0, 1], 0, 0, [1, 0], 1.0, unsafe=[], initial=[0])
+    fatal, finish = (Graph.from_edges([0], 0, 0, [1], 1.0, unsafe=each, initial=[0]) for each in ([1], []))
+    restart = np.array([[1, 0], [1, 0]])
+    for phases, boundaries, words in [
+        ([fatal, goes_on], None, "would not count"),
+        ([fatal, fatal], [None, restart], "would not count"),
+        ([goes_on, finish], None, "cannot end an episode"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            PhaseGraph.from_phases(env, phases, boundaries=boundaries)
+    assert solve(PhaseGraph.from_phases(env, [fatal, fatal])).demand == 1
 
 
 def test_bad_input_is_named(env):

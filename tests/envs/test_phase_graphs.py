@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import phasejax as pj
-from phasejax.envs import HAPS, Chicken, PhaseGridWorld, PhasePendulum, Pursuit, ScriptedOpponent
+from phasejax.envs import HAPS, Chicken, PhaseGridWorld, PhasePendulum, Pursuit, ScriptedOpponent, StagHunt
 
 MAPS = ["G..X\n.#..\n....", "..X.\n..#.\nX..G", "G.#.\n..#.\n.X#."]
 EPISODES, STEPS = 2000, 20
@@ -104,12 +104,24 @@ class Teleporting(PhaseGridWorld):
         return self.initial(key, phase)
 
 
+class OneWay(PhaseGridWorld):
+    def legal_actions(self, physical, phase):
+        return np.arange(4) == 2
+
+
+class FixedStart(StagHunt):
+    def initial(self, key, phase):
+        return super().initial(jax.random.key(0), phase)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
         (lambda: PhasePendulum().graph(), TypeError, "its states and actions are continuous"),
         (lambda: HAPS(phases=2).graph(), TypeError, "HAPS has no graph, because its states are continuous"),
         (lambda: Teleporting.aligned().graph(), TypeError, "overrides boundary"),
+        (lambda: OneWay.aligned().graph(), TypeError, "overrides legal_actions"),
+        (lambda: ScriptedOpponent(FixedStart(), [np.ones(5) / 5]).graph(), TypeError, "overrides initial"),
         (lambda: PhaseGridWorld.aligned().graph(unsafe="hazard"), ValueError, "has no hazards"),
         (lambda: PhaseGridWorld.aligned().graph(unsafe="cutoff"), ValueError, "Did you mean 'cut_off'"),
         (lambda: PhaseGridWorld.aligned().fix_phase(0).graph(), ValueError, "whole schedule"),

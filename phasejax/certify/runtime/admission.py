@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -81,7 +82,31 @@ def _owner(env: Environment, certificate: Certificate, player: int | None) -> in
         )
     if not (validation := validate(graph, certificate)):
         raise ValueError(f"the certificate is invalid: {validation.reason}")
+    if isinstance(graph, PhaseGraph):
+        _check_times(env, graph)
     return owner
+
+
+def _check_times(env: Any, graph: PhaseGraph) -> None:
+    """The shield reads the time from `graph_state`, and a wrong one would give it another step's bounds."""
+    durations = np.asarray(env.schedule.durations)
+    block, clock = np.arange(len(durations), dtype=np.int32).repeat(2), (durations - 1).repeat(2)
+    clock[::2] = 0
+
+    @jax.jit
+    def numbers(env: Any) -> jax.Array:
+        state = env.reset(jax.random.key(0))[0]
+        return jax.vmap(lambda block, clock: env.graph_state(state.replace(block=block, clock=clock)))(
+            block, clock
+        )
+
+    given, times = np.asarray(numbers(env)), (durations.cumsum() - durations)[block] + clock
+    if (wrong := given // graph.physical_states != times).any():
+        raise ValueError(
+            f"{type(env).__name__}.graph_state gives {given[wrong][0]} at time {times[wrong][0]} of the "
+            f"cycle; it must give schedule.elapsed(state.block, state.clock) * {graph.physical_states} plus "
+            "the physical state's number"
+        )
 
 
 def _kernel(graph: Graph, certificate: Certificate, actions: int) -> Kernel:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from phasejax.core import devices
 from phasejax.core.binding import Binding, plain
 from phasejax.core.environment import Environment
 from phasejax.core.pytree import Frozen, static, take
+from phasejax.core.schedule import Schedule
 
 
 class CarriedShield(Frozen):
@@ -98,8 +99,24 @@ def for_players(function: Callable[[Any], Any], items: Mapping[int, Any]) -> dic
 
 
 def _identity(env: Environment) -> tuple[tuple[str, int, str], dict[str, Any]]:
-    fields = dataclasses.fields(env)
-    fixed = {field.name: plain(getattr(env, field.name)) for field in fields if field.metadata.get("static")}
     leaves = jax.tree.leaves_with_path(env)
     traced = {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
-    return (type(env).__name__, env.version, json.dumps(fixed, sort_keys=True)), traced
+    return (type(env).__name__, env.version, json.dumps(dict(_settings(env)), sort_keys=True)), traced
+
+
+def _settings(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The static fields at every depth: a wrapped game's rules are among them."""
+    if isinstance(node, Schedule):
+        if node.blocks > 1:  # One block follows itself either way.
+            yield f"{prefix}periodic", node.periodic
+        return
+    if prefix and isinstance(node, Environment):
+        yield f"{prefix}class", [type(node).__name__, node.version]
+    for field in dataclasses.fields(node):
+        name, value = prefix + field.name, getattr(node, field.name)
+        if field.metadata.get("static"):
+            yield name, plain(value)
+            continue
+        for path, inner in jax.tree.leaves_with_path(value, is_leaf=dataclasses.is_dataclass):
+            if dataclasses.is_dataclass(inner):
+                yield from _settings(inner, f"{name}{jax.tree_util.keystr(path)}.")

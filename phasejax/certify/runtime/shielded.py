@@ -11,7 +11,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from phasejax.certify.runtime import fills, guard
 from phasejax.certify.runtime.bundle import Bundle
 from phasejax.certify.runtime.guard import Guard, Move, Position
-from phasejax.certify.runtime.phased import PhaseBundle
 from phasejax.core import checks
 from phasejax.core.environment import Environment, State, TimeStep
 from phasejax.core.pytree import select, static
@@ -84,7 +83,7 @@ class Shielded(Environment):
         )
 
     def replace(self, **changes: Any) -> Self:
-        if "schedule" in changes and any(isinstance(each, PhaseBundle) for each in self.bundles.values()):
+        if "schedule" in changes:
             raise ValueError("this shield holds for one schedule; solve the graph of the new environment")
         return super().replace(**changes)
 
