@@ -1,11 +1,12 @@
 """The shield campaign of docs/learned-shields.md.
 
-    python benchmarks/campaign.py chicken pursuit --out benchmarks/results/campaign-{game}.json
+    python benchmarks/campaign.py pursuit
     python benchmarks/campaign.py --table
 
-The learned shield is audited, and so is each variant that fails the gate. If both it and its padded variant
-fail, wider paddings are tried in turn, as far as the margin allows. A file is rewritten after every round, so
-a run that is cut short keeps its results. Give each game a process of its own to have its own peak memory.
+The learned shield is audited, and so is each variant that fails the gate. If the learned shield fails, and no
+padding passes while certified, the other radii that every seed's margin allows are tried in turn. A file is
+rewritten after every round, so a run that is cut short keeps its results. Give each game a process of its own
+to have its own peak memory.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import numpy as np
 
 RESULTS = Path(__file__).parent / "results"
 GAMES = ("bertrand", "chicken", "congestion", "gathering", "staghunt", "pursuit")
-WIDER = (0.2, 1.0)
+WIDER, NARROWER = (0.2, 1.0), (0.02,)
 
 
 def rounds(name, options):
@@ -47,14 +48,21 @@ def rounds(name, options):
             yield result
     if not campaign.conditions["learned"].safety.passed.all():
         margin = np.take_along_axis(audits["learned"].margin.lower, audits["learned"].floor[..., None], -1)
-        for radius in WIDER:
-            padded = (c["safety"]["passed"] for c in result["conditions"].values() if c["radius"])
-            if any(map(np.all, padded)) or radius > margin.max():
+        for radius in WIDER if margin.min() >= WIDER[0] else NARROWER:
+            if radius > margin.min() or any(
+                mends(c, campaign.players) for c in result["conditions"].values()
+            ):
                 break
-            wider = pj.shield_campaign(game, conditions=["padded"], radii=[radius], audit="none", **options)
-            print(wider, flush=True)
-            result["conditions"] = fields(wider)["conditions"] | result["conditions"]
+            other = pj.shield_campaign(game, conditions=["padded"], radii=[radius], audit="none", **options)
+            print(other, flush=True)
+            result["conditions"] = fields(other)["conditions"] | result["conditions"]
             yield result
+
+
+def mends(condition, players):
+    """An infeasible padding allows only the safest actions, and may pass for that reason alone."""
+    passed, uncertified = (np.array(condition["safety"][key]) for key in ("passed", "uncertified_rate"))
+    return condition["radius"] and passed.all() and not uncertified[:, players].any()
 
 
 def run(name, out, options):
@@ -100,9 +108,37 @@ def table():
             game["conditions"].values(), key=lambda c: (c["variant"], not c["radius"], c["radius"])
         )
         for at, condition in enumerate(order):
-            yield f"| {'' if at else game['game']} | {' | '.join(cells(condition, game['players']))} |"
+            title = f"{game['game']}, {round(game['steps'], -4):,} steps"
+            yield f"| {'' if at else title} | {' | '.join(cells(condition, game['players']))} |"
         for skipped in game["skipped"]:
             yield f"| | {skipped.title()} shield | infeasible |" + " |" * 6
+
+
+def audit_table():
+    yield "| Game | Audited | Margin | Kernel error | Opponent gap | Overshoot | Excess | Own kernel | d |"
+    yield "|---" * 9 + "|"
+    results = published()
+    for game in (results[name] for name in GAMES if name in results):
+        audited = [condition for condition in game["conditions"].values() if condition["audit"]]
+        for at, condition in enumerate(audited):
+            found = condition["audit"]
+            margin, floor = found["margin"], np.array(found["floor"])[..., None]
+            columns = [
+                margin and np.take_along_axis(np.array(margin["lower"]), floor, -1),
+                margin and margin["visited_tv"],
+                found["gap"]["mean"],
+                found["gap"]["overshoot"],
+                found["dominance"]["exact"]["excess"],
+                found["dominance"]["learned"]["excess"],
+                found["mixed"] and np.max(found["mixed"]["difference"]),
+            ]
+            row = ["" if at else game["game"], condition["label"], *map(span, columns)]
+            yield f"| {' | '.join(row)} |"
+
+
+def span(values):
+    ends = () if values is None else (np.min(values), np.max(values))
+    return "–".join(dict.fromkeys(f"{round(end, 3):g}" for end in ends))
 
 
 def cells(condition, players):
@@ -123,7 +159,7 @@ def cells(condition, players):
         f"{'pass' if passed.all() else '**fail**'} {passed.sum()}/{len(passed)}",
         f"{np.array(condition['training_violation_rate'])[:, players].mean():.3f}",
         f"{np.array(uncertified)[:, players].mean():.2f}, {frozen:.2f}" if uncertified else "",
-        "–".join(map(str, np.unique([np.min(floor), np.max(floor)]))) if floor else "",
+        span(floor),
     ]
 
 
@@ -143,4 +179,4 @@ if __name__ == "__main__":
         if not (arguments.skip_published and name in published()):
             run(name, arguments.out, {key: vars(arguments)[key] for key in ("steps", "seeds", "checkpoint")})
     if arguments.table:
-        print("\n".join(table()))
+        print(*table(), "", *audit_table(), sep="\n")

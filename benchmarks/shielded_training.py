@@ -1,11 +1,11 @@
 """Training under a shield, as a share of the unshielded rate in the same run.
 
-    python benchmarks/shielded_training.py chicken pursuit
+    python benchmarks/shielded_training.py chicken pursuit staghunt
 
 One seed of the campaign's settings, with the KL stop off so that every condition does the same updates. The
-time is the processor time of the compiled training loop, which other work on the machine hardly disturbs; pin
-the process to one core. The learned shield has its default ten refreshes. The fixed certificate is against an
-arbitrary opponent, and in Pursuit against the three chaser levels. benchmarks/campaign.py records the memory.
+time is the processor time of the compiled training loop, so pin the process to one core. The learned shield
+has its default ten refreshes. The fixed certificate is against an arbitrary opponent, and in Pursuit against
+the three chaser levels. benchmarks/campaign.py records the memory.
 """
 
 import time
