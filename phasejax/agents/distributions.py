@@ -12,6 +12,8 @@ from phasejax.core.spaces import Box, Discrete, Space
 
 # Finite, so that a masked option adds 0 × finite to the entropy and its gradient, never NaN.
 MASKED_LOGIT = -1e30
+FLOOR_SHARE = 0.1
+"""An option counts as neglected below this share of its probability under a uniform policy."""
 
 Outputs = Float[Array, "batch outputs"]
 Mask = Bool[Array, "batch outputs"] | None
@@ -53,6 +55,20 @@ def log_prob_and_entropy(
         entries = distrax.Categorical(_logits(space.sizes, outputs, mask))
         action = action[..., None] if isinstance(space, Discrete) else action
     return entries.log_prob(action).sum(-1), entries.entropy().sum(-1)
+
+
+def neglect(space: Space, outputs: Outputs, mask: Mask) -> Float[Array, " batch"]:
+    """How far log π lies under its floor, averaged over the legal options. It is 0 for a Box.
+
+    The entropy's gradient vanishes as a probability nears 0; this one does not.
+    """
+    if isinstance(space, Box):
+        return jnp.zeros(len(outputs), jnp.float32)
+    logits = _logits(space.sizes, outputs, mask)
+    legal = logits > MASKED_LOGIT
+    options = jnp.maximum(legal.sum(-1, keepdims=True, dtype=jnp.float32), 1)
+    shortfall = jax.nn.relu(jnp.log(FLOOR_SHARE / options) - jax.nn.log_softmax(logits))
+    return (jnp.where(legal, shortfall, 0) / options).sum((-2, -1))
 
 
 def divergence(

@@ -41,7 +41,13 @@ def normalised(advantage: Float[Array, " samples"]) -> Float[Array, " samples"]:
 
 
 def loss(
-    params: Params, network: Network, ppo: PPO, batch: Batch, shares: Float[Array, " samples"] | None = None
+    params: Params,
+    network: Network,
+    ppo: PPO,
+    batch: Batch,
+    shares: Float[Array, " samples"] | None = None,
+    *,
+    neglect_coef: float | None = None,
 ) -> tuple[Float[Array, ""], Scalars]:
     """−min(ρA, clip(ρ)A) + value_coef · (V − target)² − entropy_coef · H, averaged over the minibatch.
 
@@ -67,6 +73,8 @@ def loss(
         "clip_fraction": mean(ratio != clipped),
     }
     total = terms["policy_loss"] + ppo.value_coef * terms["value_loss"] - ppo.entropy_coef * terms["entropy"]
+    if neglect_coef is not None:
+        total += neglect_coef * mean(distributions.neglect(network.space, outputs, batch.mask))
     return total, terms
 
 

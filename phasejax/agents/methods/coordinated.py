@@ -8,16 +8,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from phasejax.agents import metrics
-from phasejax.agents.advantages import PerStep, to_batch
+from phasejax.agents.advantages import Batch, PerStep, to_batch
 from phasejax.agents.architectures import Multipolicy, Shared
 from phasejax.agents.methods import budgets
 from phasejax.agents.methods.coordinated_exits import BLOCK, Handovers, Leg
 from phasejax.agents.methods.warm_start import copies
-from phasejax.agents.network import dwell_table
+from phasejax.agents.network import Params, dwell_table
 from phasejax.agents.normalizer import EPSILON
 from phasejax.agents.plans import Plan, stages
 from phasejax.agents.rollout import Seat, rollout
 from phasejax.agents.stage import Learner, Stage
+from phasejax.agents.update import Scalars, loss
 from phasejax.core import checks
 from phasejax.core.devices import across
 from phasejax.core.environment import TimeStep
@@ -42,12 +43,14 @@ class Coordinated(Multipolicy):
         clock: observe how near the boundary is.
         pretrain_share: the share of the steps before the network splits. With 0 they start apart.
         handover_share: the share of training episodes that start where the block before really ended.
+        exploration: the weight of a penalty on discrete actions whose probability has all but vanished.
         terminal: expect nothing after the schedule's last block.
     """
 
     clock: bool = True
     pretrain_share: float = 0.25
     handover_share: float = 0.5
+    exploration: float = 0.1
 
     phase: ClassVar[bool] = True
     """A specialist still reads its phase, so it is an exact copy of the shared start, with any body."""
@@ -57,6 +60,7 @@ class Coordinated(Multipolicy):
         super().__post_init__()
         for name in ("pretrain_share", "handover_share"):
             vars(self)[name] = checks.number(name, getattr(self, name), least=0, most=1)
+        vars(self)["exploration"] = checks.number("exploration", self.exploration, least=0)
         if self.pretrain_share:
             budgets.check_share(self, "pretrain_share")
 
@@ -66,13 +70,24 @@ class Unsplit(Shared):
     clock_features = staticmethod(countdown)
 
 
-class SharedStart(Stage):
+class Exploring(Stage):
+    """A phase's best local choice is learned before its cost to the next is known, so it must stay open."""
+
+    exploration: float
+
+    def gradient(self, params: Params, minibatch: Batch) -> tuple[Params, Scalars]:
+        return jax.grad(loss, has_aux=True)(
+            params, self.network, self.ppo, minibatch, neglect_coef=self.exploration
+        )
+
+
+class SharedStart(Exploring):
     def learners(self, key: PRNGKeyArray, previous: Learner | None) -> Learner:
         # Spread over the cycle, so that no phase has just been forgotten when the network splits.
         return Stage.learners(self.replace(ppo=self.ppo.replace(stagger=True)), key, previous)
 
 
-class Team(Stage):
+class Team(Exploring):
     """All specialists as one learner, with a leading axis of phases. Its `extras` are the handovers."""
 
     handover_share: float
@@ -169,6 +184,7 @@ def _(architecture: Coordinated, plain: Stage, rollouts: int) -> Plan:
     team = Team(
         **vars(plain.replace(updates=passes - first)),
         handover_share=architecture.handover_share,
+        exploration=architecture.exploration,
         terminal=architecture.terminal,
     )
-    return (SharedStart(**vars(unsplit)), team) if first else (team,)
+    return (SharedStart(**vars(unsplit), exploration=architecture.exploration), team) if first else (team,)

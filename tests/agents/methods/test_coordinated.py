@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import phasejax as pj
+from phasejax.agents.distributions import neglect
 from phasejax.agents.methods.coordinated import reward_unit
 from phasejax.agents.methods.coordinated_exits import Handovers, Leg
 from phasejax.agents.plans import plan, steps_of
@@ -93,6 +94,25 @@ def test_a_specialist_pays_for_its_successor_just_before_the_boundary():
     assert run.policy[0].act(np.zeros((3, 1)), phase=0, clock=np.arange(3)).tolist() == [0, 0, 1]
 
 
+def test_only_legal_options_under_their_floor_are_neglected():
+    chances = np.array([0.01, 0.99, 1e-9, 0.3, 0.7 - 1e-9, 1e-30])
+    mask = jnp.array([[True] * 5 + [False]])
+    found = neglect(pj.MultiDiscrete((2, 4)), jnp.log(chances)[None], mask)
+    np.testing.assert_allclose(found, np.log(0.1 / 2 / 0.01) / 2 + np.log(0.1 / 3 / 1e-9) / 3, rtol=1e-5)
+    assert neglect(pj.Discrete(3), jnp.array([[0.0, 1.0, 2.0]]), None) == 0
+    assert neglect(pj.Box(-1, 1, size=2), jnp.array([[-50.0, 50.0]]), None) == 0
+
+
+def test_exploration_keeps_a_poor_action_in_play():
+    def final_entropy(exploration):
+        method = pj.Coordinated(exploration=exploration)
+        run = pj.train(relay(), method, steps=40_000, seeds=2, ppo=PROBE, progress=False)
+        return run.metrics["entropy"][:, -5:].mean()
+
+    at_the_floor = -(2 / 30 * np.log(1 / 30) + 28 / 30 * np.log(28 / 30))
+    assert final_entropy(0) < at_the_floor / 2 < final_entropy(1)
+
+
 def test_without_learning_the_specialists_stay_copies_of_the_shared_start():
     env = Sowing(schedule=pj.Schedule.cycle(2, 3))
     still = PROBE.replace(learning_rate=0.0)
@@ -160,6 +180,8 @@ def test_it_survives_json():
 def test_bad_input_is_named():
     with pytest.raises(ValueError, match=r"^handover_share must"):
         pj.Coordinated(handover_share=1.5)
+    with pytest.raises(ValueError, match=r"^exploration must"):
+        pj.Coordinated(exploration=-1)
     with pytest.raises(ValueError, match=r"^pretrain_share must be under 1"):
         pj.Coordinated(pretrain_share=1)
     with pytest.raises(ValueError, match="Coordinated needs a single agent"):
