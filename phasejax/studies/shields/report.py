@@ -28,9 +28,9 @@ _HEADER = (
 )
 _KEY = (
     "Return is an episode's, with its deviation over seeds. Violations is the share of frozen episodes with "
-    "an unsafe step; Worst is that of the worst seed and player; In training is its mean over training. Gate "
-    "counts the seeds in which no player's 99.9% lower confidence limit exceeds the budget. Uncertified is "
-    "the share of episodes in training, and then in evaluation, that no bound covered."
+    "an unsafe step; Worst is that of the worst seed and player; In training is its mean over the rollouts. "
+    "Gate counts the seeds in which no player's 99.9% lower confidence limit exceeds the budget. Uncertified "
+    "is the share of all episodes in training, and then in evaluation, that no bound covered."
 )
 
 
