@@ -59,7 +59,8 @@ def compare(
     check_environment(env)
     if env.players is not None:
         raise ValueError(
-            f"compare needs a single agent, and {type(env).__name__} is a game; use train for it"
+            f"compare needs a single agent, and {type(env).__name__} is a game; "
+            "wrap it in ScriptedOpponent, or use train"
         )
     alpha = checks.number("alpha", alpha, above=0, most=0.5)
     scorer(env, episodes, stochastic)
