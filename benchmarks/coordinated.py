@@ -35,7 +35,7 @@ from phasejax.studies.paper.measures import SAFE_GOAL_EPISODES
 HIDDEN, SEEDS = (64, 64), (0, 1, 2, 3, 4)
 TOLERANCE, SAFE_SHARE, RATE_SHARE = 0.03, 0.9, 0.8
 RESULTS = Path(__file__).with_suffix(".json")
-NAMES = ["shared", "multipolicy", "coordinated"]
+NAMES = ("shared", "multipolicy", "coordinated")
 Grid = pj.envs.PhaseGridWorld
 
 
@@ -45,6 +45,7 @@ class Row:
     steps: int
     rivals: tuple[str, ...]
     """Coordinated is held to the best of these; with none, to taking the safe goal."""
+    trained: tuple[str, ...] = NAMES
 
 
 ROWS = {
@@ -53,7 +54,9 @@ ROWS = {
     "bottleneck": Row(Grid.bottleneck, 3_000_000, ("multipolicy",)),
     "haps-100": Row(partial(pj.envs.HAPS, phases=20, dwell=100), 5_000_000, ("shared", "multipolicy")),
     "haps-500": Row(partial(pj.envs.HAPS, phases=20, dwell=500), 5_000_000, ("shared", "multipolicy")),
-    "pendulum": Row(partial(pj.envs.PhasePendulum, phases=10, heterogeneity=1), 5_000_000, ("multipolicy",)),
+    "pendulum": Row(
+        partial(pj.envs.PhasePendulum, phases=10, heterogeneity=1), 5_000_000, ("multipolicy",), NAMES[1:]
+    ),
 }
 TIMED = ("closed-trap", "haps-500", "pendulum")
 
@@ -70,13 +73,13 @@ def safe_goal(env, run):
 
 
 def scores(row, method, steps_scale, seeds, checkpoint):
-    env = row.env()
+    env, methods = row.env(), dict(zip(NAMES, (pj.Shared(), pj.Multipolicy(), method), strict=True))
     table = pj.sweep(
         env,
         [{}],
         steps=max(round(row.steps * steps_scale), pass_steps(env)),
         seeds=seeds,
-        architectures=dict(zip(NAMES, (pj.Shared(), pj.Multipolicy(), method), strict=True)),
+        architectures={name: methods[name] for name in row.trained},
         ppo=pj.PPO(hidden=HIDDEN),
         measure=None if row.rivals else safe_goal,
         checkpoint=checkpoint,
@@ -84,7 +87,7 @@ def scores(row, method, steps_scale, seeds, checkpoint):
     )
     values = table["reward_per_step" if row.rivals else "safe_goal"].astype(float).round(5)
     (steps,) = set(table.steps)
-    per_seed = {name: values[table.architecture == name].tolist() for name in NAMES}
+    per_seed = {name: values[table.architecture == name].tolist() for name in row.trained}
     return {"steps": steps, "seeds": list(seeds)} | per_seed
 
 
@@ -132,7 +135,7 @@ def show(stored):
     for name, row in ROWS.items():
         if result := stored.get(name):
             *words, met = judge(row, result)
-            means = [f"{np.mean(result[method]):.4g}" for method in NAMES]
+            means = [f"{np.mean(result[method]):.4g}" if method in result else "" for method in NAMES]
             line(name, f"{result['steps']:,}", str(len(result["seeds"])), *means, *words, met=met)
     if timed := stored.get("rate"):
         print("\n| Steps a second | Multipolicy | Coordinated | Ratio | |\n" + "|---" * 5 + "|")
