@@ -1,4 +1,4 @@
-"""The shield campaign of docs/learned-shields.md.
+"""The shield campaign of docs/shield-results.md.
 
     python benchmarks/campaign.py pursuit
     python benchmarks/campaign.py --table
