@@ -52,6 +52,7 @@ def loss(
     """−min(ρA, clip(ρ)A) + value_coef · (V − target)² − entropy_coef · H, averaged over the minibatch.
 
     With `shares`, it is their weighted sum over part of a minibatch whose advantages are already normalised.
+    With `neglect_coef`, it gains that multiple of `distributions.neglect`.
     """
 
     def mean(values: Array) -> Float[Array, ""]:
