@@ -161,17 +161,20 @@ class HAPS(Environment):
         which, along_x, along_y, patience = draws[:-1].reshape(4, room)
         cell = _count(which[:, None] >= self.arrival_cells[phase])
         log_survival = jnp.asarray(np.float32(np.log1p(-haps_demand.DEPARTURE)))[cell]
-        lifetime = 1 + (jnp.log1p(-patience) / log_survival).astype(jnp.int32)
+        stay = jnp.log1p(-patience) / log_survival
         x, y = CELL * (cell // haps_demand.GRID + along_x), CELL * (cell % haps_demand.GRID + along_y)
 
         empty = sky.user_steps_left == 0
         rank = jnp.cumsum(empty, dtype=jnp.int32) - 1
         admitted = jnp.minimum(jnp.minimum(arriving, room), rank[-1] + 1)
-        filled, newcomer = empty & (rank < admitted), jnp.clip(rank, 0, room - 1)
+        filled = empty & (rank < admitted)
+        # A product, as XLA would fuse the draws into a gather and compute them again for every slot.
+        newcomer = jax.nn.one_hot(rank, room, dtype=jnp.float32, axis=0)
+        x, y, stay = jnp.matmul(jnp.stack([x, y, stay]), newcomer, precision="highest")
         sky = sky.replace(
-            user_x=jnp.where(filled, x[newcomer], sky.user_x),
-            user_y=jnp.where(filled, y[newcomer], sky.user_y),
-            user_steps_left=jnp.where(filled, lifetime[newcomer], sky.user_steps_left),
+            user_x=jnp.where(filled, x, sky.user_x),
+            user_y=jnp.where(filled, y, sky.user_y),
+            user_steps_left=jnp.where(filled, 1 + stay.astype(jnp.int32), sky.user_steps_left),
         )
         return sky, arriving - admitted
 
