@@ -54,7 +54,9 @@ class Explanation(Result):
         return self.decomposition.crossing_dwell
 
     def __str__(self) -> str:
-        level = "high" if self.heterogeneous else "low"
+        low, high = self.heterogeneity.mean.interval or (-np.inf, np.inf)
+        doubt = " on average, but the seeds leave it open" * bool(low <= LARGE * self.learned < high)
+        level = ("high" if self.heterogeneous else "low") + doubt
         still = " The specialists were still improving." * _still_improving(self.improvement, self.learned)
         return "\n".join(
             [

@@ -10,6 +10,7 @@ import pytest
 
 import phasejax as pj
 from phasejax import analysis, cli
+from phasejax.analysis.paired import over_seeds
 from phasejax.analysis.regimes.gradients import phase_samples
 from phasejax.studies.piloting import advise
 
@@ -38,6 +39,20 @@ def test_the_explanation_is_about_the_scores_shown(study):
     assert len(study.plot().axes) == 3
     alone = analysis.explain(ENV, study.runs["multipolicy"], study.runs["shared"], stochastic=True)
     assert str(alone) == str(study.explanation)
+
+
+@pytest.mark.parametrize(
+    ("losses", "words"),
+    [
+        ([0.5, 0.51, 0.52], "is high:"),
+        ([0.01, 0.02, 0.03], "is low:"),
+        ([-0.2, 0.2, 0.6], "is high on average, but the seeds leave it open:"),
+        ([0.05], "is low on average, but the seeds leave it open:"),
+    ],
+)
+def test_heterogeneity_is_stated_no_more_firmly_than_the_seeds_allow(study, losses, words):
+    measured = dataclasses.replace(study.explanation.heterogeneity, mean=over_seeds(losses))
+    assert words in str(dataclasses.replace(study.explanation, heterogeneity=measured, learned=1.0))
 
 
 def test_the_explanation_holds_nothing_of_jax(study):
