@@ -11,7 +11,7 @@ from phasejax.agents import metrics
 from phasejax.agents.advantages import Batch, PerStep, to_batch
 from phasejax.agents.architectures import Multipolicy, Shared
 from phasejax.agents.methods import budgets
-from phasejax.agents.methods.coordinated_exits import BLOCK, Handovers, Leg
+from phasejax.agents.methods.coordinated_exits import BLOCK, Handovers, Leg, Stretch
 from phasejax.agents.methods.warm_start import copies
 from phasejax.agents.network import Params, dwell_table
 from phasejax.agents.normalizer import EPSILON
@@ -21,7 +21,7 @@ from phasejax.agents.stage import Learner, Stage
 from phasejax.agents.update import Scalars, loss
 from phasejax.core import checks
 from phasejax.core.devices import across
-from phasejax.core.environment import TimeStep
+from phasejax.core.environment import Environment, TimeStep
 from phasejax.core.pytree import take
 
 COUNTDOWN = ((100, 1), (20, 2), (4, 6))
@@ -42,14 +42,14 @@ class Coordinated(Multipolicy):
     Args:
         clock: observe how near the boundary is.
         pretrain_share: the share of the steps before the network splits. With 0 they start apart.
-        handover_share: the share of training episodes that start where the block before really ended.
+        handover_share: the share of blocks in training that start where the block before really ended.
         exploration: the weight of a penalty on discrete actions whose probability has all but vanished.
         terminal: expect nothing after the schedule's last block.
     """
 
     clock: bool = True
     pretrain_share: float = 0.25
-    handover_share: float = 0.5
+    handover_share: float = 0.25
     exploration: float = 0.1
 
     phase: ClassVar[bool] = True
@@ -74,6 +74,7 @@ class Exploring(Stage):
     """A phase's best local choice is learned before its cost to the next is known, so it must stay open."""
 
     exploration: float
+    handover_share: float
 
     def gradient(self, params: Params, minibatch: Batch) -> tuple[Params, Scalars]:
         return jax.grad(loss, has_aux=True)(
@@ -82,15 +83,19 @@ class Exploring(Stage):
 
 
 class SharedStart(Exploring):
+    def view(self, learner: Learner | None) -> Environment:
+        # In whole episodes it sees only where its habits lead, and its copies would inherit that blind spot.
+        return Stretch(self.env, self.handover_share)
+
     def learners(self, key: PRNGKeyArray, previous: Learner | None) -> Learner:
         # Spread over the cycle, so that no phase has just been forgotten when the network splits.
-        return Stage.learners(self.replace(ppo=self.ppo.replace(stagger=True)), key, previous)
+        spread = self.replace(env=self.view(None), ppo=self.ppo.replace(stagger=True))
+        return Stage.learners(spread, key, previous)
 
 
 class Team(Exploring):
     """All specialists as one learner, with a leading axis of phases. Its `extras` are the handovers."""
 
-    handover_share: float
     terminal: bool
 
     @property
@@ -180,11 +185,8 @@ def _(architecture: Coordinated, plain: Stage, rollouts: int) -> Plan:
             "Coordinated cannot train under a shield, whose bound holds only from its own resets"
         )
     first = budgets.portion(passes, architecture.pretrain_share, least=0)
-    unsplit = plain.replace(network=budgets.recast(plain, Unsplit), updates=first * plain.members)
-    team = Team(
-        **vars(plain.replace(updates=passes - first)),
-        handover_share=architecture.handover_share,
-        exploration=architecture.exploration,
-        terminal=architecture.terminal,
-    )
-    return (SharedStart(**vars(unsplit), exploration=architecture.exploration), team) if first else (team,)
+    common = vars(plain) | {name: getattr(architecture, name) for name in ("handover_share", "exploration")}
+    network = budgets.recast(plain, Unsplit)
+    unsplit = SharedStart(**common).replace(network=network, updates=first * plain.members)
+    team = Team(**common, terminal=architecture.terminal).replace(updates=passes - first)
+    return (unsplit, team) if first else (team,)

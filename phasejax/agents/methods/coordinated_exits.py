@@ -1,4 +1,4 @@
-"""A specialist's episodes: one block that begins where the block before left off, and ends in the next."""
+"""Coordinated's episodes, in which a block begins either afresh or where the block before left off."""
 
 from typing import Any, Self
 
@@ -77,3 +77,40 @@ class Leg(Environment):
     def step(self, key: PRNGKeyArray, state: State, action: ArrayLike) -> tuple[State, TimeStep]:
         following, seen = self.env.step(key, state, action)
         return following, seen.replace(info=seen.info | {BLOCK: state.block})
+
+
+class Stretch(Environment):
+    """The shared start's episodes: from a reset in any block, over each boundary with probability `share`.
+
+    An episode's last block never starts a stretch, and always follows the block before.
+    """
+
+    env: Environment
+    share: Float[ArrayLike, ""]
+
+    def __init__(self, env: Environment, share: Float[ArrayLike, ""]) -> None:
+        self._assign(env=env, share=share, schedule=env.schedule, cycles=env.cycles, fixed_phase=None)
+
+    @property
+    def action_space(self) -> Space:
+        return self.env.action_space
+
+    def reset(
+        self, key: PRNGKeyArray, *, offset: Float[ArrayLike, ""] | None = None
+    ) -> tuple[State, TimeStep]:
+        reset_key, block_key, length_key = jax.random.split(key, 3)
+        if offset is None:
+            schedule = self.schedule
+            starts = jnp.where(self.cycles > 1, schedule.blocks, max(schedule.blocks - 1, 1))
+            block = jax.random.randint(block_key, (), 0, starts, jnp.int32)
+            # Half a step on, so that rounding stays inside the block.
+            offset = (schedule.elapsed(block, jnp.int32(0)) + jnp.float32(0.5)) / schedule.durations.sum()
+        state, seen = self.env.reset(reset_key, offset=offset)
+        # Its floor is geometric, and infinite for a share of 1.
+        crossings = jax.random.exponential(length_key, dtype=jnp.float32) / jnp.abs(jnp.log(self.share))
+        stops_early = crossings < state.blocks_left - 2
+        blocks_left = jnp.where(stops_early, crossings.astype(jnp.int32) + 1, state.blocks_left)
+        return state.replace(blocks_left=blocks_left), seen
+
+    def step(self, key: PRNGKeyArray, state: State, action: ArrayLike) -> tuple[State, TimeStep]:
+        return self.env.step(key, state, action)

@@ -9,7 +9,7 @@ import pytest
 import phasejax as pj
 from phasejax.agents.distributions import neglect
 from phasejax.agents.methods.coordinated import reward_unit
-from phasejax.agents.methods.coordinated_exits import Handovers, Leg
+from phasejax.agents.methods.coordinated_exits import Handovers, Leg, Stretch
 from phasejax.agents.plans import plan, steps_of
 from phasejax.agents.stage import advance, start
 from phasejax.core import devices
@@ -156,6 +156,24 @@ def test_episodes_start_from_their_own_blocks_handovers_or_afresh(share):
     assert set(first) == {1}
     assert set(second) <= {1, 5}
     assert np.mean(second == 5) == pytest.approx(share, abs=0.03)
+
+
+@pytest.mark.parametrize("share", [0, 0.25, 1])
+def test_the_shared_start_begins_in_any_block_and_crosses_a_share_of_the_boundaries(share):
+    def stretches(cycles):
+        stretch = Stretch(Wages(schedule=pj.Schedule(ORDER, DURATIONS), cycles=cycles), share)
+        states, _ = jax.jit(jax.vmap(stretch.reset))(jax.random.split(jax.random.key(0), 4000))
+        assert not states.clock.any()
+        return np.asarray(states.block), np.asarray(states.blocks_left)
+
+    first, length = stretches(cycles=50)
+    np.testing.assert_allclose(np.bincount(first) / 4000, [1 / 4] * 4, atol=0.03)
+    np.testing.assert_allclose([np.mean(length > 1), np.mean(length > 2)], [share, share**2], atol=0.03)
+    assert (first + length).max() <= 200
+
+    first, length = stretches(cycles=1)
+    np.testing.assert_allclose(np.bincount(first) / 4000, [1 / 3] * 3, atol=0.03)
+    assert set(first + length) == ({4} if share == 1 else {1, 2, 4})
 
 
 def test_compare_takes_it_by_name_with_the_same_steps():
