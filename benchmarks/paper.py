@@ -30,15 +30,16 @@ RUNS = {
     "distinct": {"name": "table10", "rows": ["h=1"], "seeds": 3},
     "short": laptop("figure2", "T=100", methods=PAIR),
     "long": laptop("figure2", "T=500"),
-    "short-staggered": laptop("figure2", "T=100", methods=PAIR, ppo=pj.PPO(stagger=True)),
-    "long-staggered": laptop("figure2", "T=500", methods=PAIR, ppo=pj.PPO(stagger=True)),
-    "geometry-2": laptop("table9", "M=2"),
+    "short-staggered": laptop("figure2", "T=100", methods=["shared"], ppo=pj.PPO(stagger=True)),
+    "long-staggered": laptop("figure2", "T=500", methods=["shared"], ppo=pj.PPO(stagger=True)),
+    "geometry-2": laptop("table9", "M=2", methods=["shared"]),
     "geometry-20": laptop("table9", "M=20"),
     "aligned": laptop("table16", "aligned"),
     "bottleneck": laptop("table16", "bottleneck"),
     "closed-trap": laptop("table16", "closed_trap"),
     "two-goal": laptop("figure12", "rho=0.9"),
     "methods": laptop("table14", "D=0.25,M=5,T=100", methods=PAIR + EXTRAS),
+    "warm": {"name": "table14", "rows": ["D=0.25,M=5,T=100"], "methods": ["shared", "warmstart"], "seeds": 3},
 }
 
 
