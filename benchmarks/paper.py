@@ -1,6 +1,6 @@
 """The runs of docs/reproduction.md, with every seed's values kept in one CSV file.
 
-    python benchmarks/paper.py                       # all of them: about eight hours of one core
+    python benchmarks/paper.py                       # all of them: about nine hours of one core
     python benchmarks/paper.py --runs aligned two-goal
 
 Each is one `pj.reproduce` call. It resumes from `--checkpoint`, and replaces its own lines of `--results`.
