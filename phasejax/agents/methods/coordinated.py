@@ -83,13 +83,17 @@ class Exploring(Stage):
 
 
 class SharedStart(Exploring):
-    def view(self, learner: Learner | None) -> Environment:
+    @property
+    def stretches(self) -> Stretch:
         # In whole episodes it sees only where its habits lead, and its copies would inherit that blind spot.
         return Stretch(self.env, self.handover_share)
 
+    def view(self, learner: Learner) -> Environment:
+        return self.stretches
+
     def learners(self, key: PRNGKeyArray, previous: Learner | None) -> Learner:
         # Spread over the cycle, so that no phase has just been forgotten when the network splits.
-        spread = self.replace(env=self.view(None), ppo=self.ppo.replace(stagger=True))
+        spread = self.replace(env=self.stretches, ppo=self.ppo.replace(stagger=True))
         return Stage.learners(spread, key, previous)
 
 

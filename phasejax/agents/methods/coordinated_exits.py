@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from phasejax.agents.methods.views import View
 from phasejax.core.environment import Environment, State, TimeStep
 from phasejax.core.pytree import Frozen, select, take
-from phasejax.core.spaces import Space
 
 DEPTH = 4
 """How many of each environment's exits into a block are kept."""
@@ -41,22 +41,16 @@ class Handovers(Frozen):
         return jax.tree.map(push, self, self.replace(physical=physical, filled=jnp.ones_like(block, bool)))
 
 
-class Leg(Environment):
+class Leg(View):
     """One block of `fixed_phase`. Unlike `fix_phase`'s, its last step really crosses into the next block."""
 
-    env: Environment
     handovers: Handovers
     share: Float[ArrayLike, ""]
 
     def __init__(
         self, env: Environment, phase: Int[Array, ""], handovers: Handovers, share: Float[ArrayLike, ""]
     ) -> None:
-        timing = {"schedule": env.schedule, "cycles": env.cycles, "fixed_phase": phase}
-        self._assign(env=env.replace(fixed_phase=None), handovers=handovers, share=share, **timing)
-
-    @property
-    def action_space(self) -> Space:
-        return self.env.action_space
+        self._wrap(env.replace(fixed_phase=None), fixed_phase=phase, handovers=handovers, share=share)
 
     def reset(
         self, key: PRNGKeyArray, *, offset: Float[ArrayLike, ""] | None = None
@@ -79,21 +73,16 @@ class Leg(Environment):
         return following, seen.replace(info=seen.info | {BLOCK: state.block})
 
 
-class Stretch(Environment):
+class Stretch(View):
     """The shared start's episodes: from a reset in any block, over each boundary with probability `share`.
 
     An episode's last block never starts a stretch, and always follows the block before.
     """
 
-    env: Environment
     share: Float[ArrayLike, ""]
 
     def __init__(self, env: Environment, share: Float[ArrayLike, ""]) -> None:
-        self._assign(env=env, share=share, schedule=env.schedule, cycles=env.cycles, fixed_phase=None)
-
-    @property
-    def action_space(self) -> Space:
-        return self.env.action_space
+        self._wrap(env, share=share)
 
     def reset(
         self, key: PRNGKeyArray, *, offset: Float[ArrayLike, ""] | None = None
@@ -111,6 +100,3 @@ class Stretch(Environment):
         stops_early = crossings < state.blocks_left - 2
         blocks_left = jnp.where(stops_early, crossings.astype(jnp.int32) + 1, state.blocks_left)
         return state.replace(blocks_left=blocks_left), seen
-
-    def step(self, key: PRNGKeyArray, state: State, action: ArrayLike) -> tuple[State, TimeStep]:
-        return self.env.step(key, state, action)

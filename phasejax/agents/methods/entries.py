@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
+from phasejax.agents.methods.views import View
 from phasejax.core.environment import Environment, State, TimeStep
 from phasejax.core.pytree import Frozen, select, take
-from phasejax.core.spaces import Space
 
 
 class Bank(Frozen):
@@ -25,23 +25,17 @@ class Bank(Frozen):
         return cls(physical=blank, filled=jnp.zeros(slots, bool))
 
 
-class Entering(Environment):
+class Entering(View):
     """`env` as a rollout sees it, with `share` of its resets drawn evenly from the filled slots of `bank`.
 
     The others, and all of them while the bank is empty, are the environment's own.
     """
 
-    env: Environment
     bank: Bank
     share: Float[ArrayLike, ""]
 
     def __init__(self, env: Environment, bank: Bank, share: Float[ArrayLike, ""] = 1.0) -> None:
-        timing = {"schedule": env.schedule, "cycles": env.cycles, "fixed_phase": env.fixed_phase}
-        self._assign(env=env, bank=bank, share=share, **timing)
-
-    @property
-    def action_space(self) -> Space:
-        return self.env.action_space
+        self._wrap(env, bank=bank, share=share)
 
     def reset(
         self, key: PRNGKeyArray, *, offset: Float[ArrayLike, ""] | None = None
@@ -56,6 +50,3 @@ class Entering(Environment):
             obs=jnp.asarray(self.env.observe(observe_key, physical, seen.phase), jnp.float32),
             action_mask=self.env.legal_actions(physical, seen.phase),
         )
-
-    def step(self, key: PRNGKeyArray, state: State, action: ArrayLike) -> tuple[State, TimeStep]:
-        return self.env.step(key, state, action)
