@@ -5,9 +5,9 @@
     python benchmarks/coordinated.py --rows               # only print what is stored
     python benchmarks/coordinated.py --pretrain-share 0 --seeds 100 101 --results trial.json
 
-Every row is one `pj.sweep` with seeds 0 to 4, [64, 64] networks, and the paper's budget and PPO settings.
-Its per-seed numbers are merged into `--results` as soon as it ends, and its runs are shared with `phasejax
-reproduce` through `--checkpoint`. The exit status is 1 if a printed row misses.
+Every row is one `pj.sweep` with five seeds, [64, 64] networks, and the paper's budget and PPO settings.
+It resumes from `--checkpoint`, and its per-seed numbers are merged into `--results` as soon as it ends.
+The exit status is 1 if a printed row misses.
 
 "No worse" means that the paired 95% interval of the difference is not wholly below 0, and that the mean falls
 short by at most 3% of the rival's. A rate is steps a second in `pj.train`, compilation excluded, with the KL
@@ -32,7 +32,8 @@ from phasejax.analysis.paired import over_seeds
 from phasejax.core import devices
 from phasejax.studies.paper.measures import SAFE_GOAL_EPISODES
 
-HIDDEN, SEEDS = (64, 64), (0, 1, 2, 3, 4)
+HIDDEN = (64, 64)
+SEEDS = (2026, 2027, 2028, 2029, 2030)  # Held out: tune on others.
 TOLERANCE, SAFE_SHARE, RATE_SHARE = 0.03, 0.9, 0.8
 RESULTS = Path(__file__).with_suffix(".json")
 NAMES = ("shared", "multipolicy", "coordinated")
