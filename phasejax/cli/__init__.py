@@ -1,6 +1,7 @@
 """The `phasejax` command. A subcommand is a module with a `Command`, and imports JAX only to run."""
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -27,7 +28,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         module = importlib.import_module(f"{__name__}.{checks.choice('command', name, COMMANDS)}")
         config = (tyro.conf.FlagCreatePairsOff,)
-        return tyro.cli(module.Command, prog=f"phasejax {name}", args=arguments, config=config).run()
+        status = tyro.cli(module.Command, prog=f"phasejax {name}", args=arguments, config=config).run()
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would flush into the same pipe at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (ValueError, OSError, ModuleNotFoundError) as error:
         print(f"phasejax: {error}", file=sys.stderr)
         return 2
