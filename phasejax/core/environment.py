@@ -223,6 +223,15 @@ def check_environment(env: object) -> None:
         raise TypeError(f"env must be a phasejax Environment, such as envs.PhasePendulum(), not {given}")
 
 
+def check_single_agent(env: Environment, asker: str) -> None:
+    check_environment(env)
+    if env.players is not None:
+        raise ValueError(
+            f"{asker} needs a single agent, and {type(env).__name__} is a game; "
+            "wrap it in ScriptedOpponent, or use train with Shared, Multihead or Multipolicy"
+        )
+
+
 def _strong(value: ArrayLike) -> Array:
     """A weakly typed leaf would change type in its first step, and so compile everything twice."""
     array = jnp.asarray(value)

@@ -20,7 +20,7 @@ from phasejax.analysis.regimes.explanation import diagnose
 from phasejax.analysis.regimes.probes import Probe
 from phasejax.analysis.regimes.yardsticks import has_yardstick, yardstick
 from phasejax.core import checks
-from phasejax.core.environment import Environment, check_environment
+from phasejax.core.environment import Environment, check_single_agent
 from phasejax.studies.study import Study, contenders
 
 MOST_EVALUATIONS = 10
@@ -56,12 +56,7 @@ def compare(
 
     The other arguments are those of `train`.
     """
-    check_environment(env)
-    if env.players is not None:
-        raise ValueError(
-            f"compare needs a single agent, and {type(env).__name__} is a game; "
-            "wrap it in ScriptedOpponent, or use train"
-        )
+    check_single_agent(env, "compare")
     alpha = checks.number("alpha", alpha, above=0, most=0.5)
     scorer(env, episodes, stochastic)
     # A single phase's view has no boundaries to explain.

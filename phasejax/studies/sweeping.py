@@ -24,7 +24,7 @@ from phasejax.agents.training import Seeds
 from phasejax.core import checks, devices, storage
 from phasejax.core.binding import digest
 from phasejax.core.compilation import persistent_cache
-from phasejax.core.environment import Environment
+from phasejax.core.environment import Environment, check_single_agent
 from phasejax.studies.comparison import Architectures, matched_courses, named_architectures
 from phasejax.studies.storage import load, save
 
@@ -188,10 +188,7 @@ def _resolve(
             sorted({*_PPO_FIELDS, "steps"}),
         )
     world = env(**arguments) if callable(env) else env
-    if getattr(world, "players", None) is not None:
-        raise ValueError(
-            f"sweep needs a single agent, and {type(world).__name__} is a game; use train for it"
-        )
+    check_single_agent(world, "sweep")
     if (budget := point.get("steps", steps)) is None:
         raise TypeError("sweep needs steps=, or a steps in every point")
     changes = {name: value for name, value in point.items() if name in _PPO_FIELDS}

@@ -6,15 +6,11 @@ from typing import Any
 from phasejax.agents.architectures import Architecture
 from phasejax.agents.network import Network
 from phasejax.agents.stage import Stage
-from phasejax.core import checks
+from phasejax.core import checks, environment
 
 
 def check_single_agent(plain: Stage) -> None:
-    if plain.network.players is not None:
-        raise ValueError(
-            f"{type(plain.network.architecture).__name__} needs a single agent, and "
-            f"{type(plain.env).__name__} is a game; use Shared, Multihead or Multipolicy for it"
-        )
+    environment.check_single_agent(plain.env, type(plain.network.architecture).__name__)
 
 
 def passes(plain: Stage, rollouts: int, *, least: int, parts: str) -> int:

@@ -14,7 +14,7 @@ from phasejax.agents.evaluation import Move, check_fit, evaluation_key, is_finit
 from phasejax.agents.policy import Policy
 from phasejax.agents.run import Run
 from phasejax.core import checks, devices
-from phasejax.core.environment import Environment, State, TimeStep, check_environment
+from phasejax.core.environment import Environment, State, TimeStep, check_single_agent
 from phasejax.core.pytree import Frozen, select, take
 
 SNAPSHOTS = 40
@@ -92,9 +92,7 @@ class Probe:
 
 
 def check_whole_schedule(env: Environment) -> None:
-    check_environment(env)
-    if env.players is not None:
-        raise ValueError(f"the diagnostics need a single agent, and {type(env).__name__} is a game")
+    check_single_agent(env, "a diagnostic")
     if env.fixed_phase is not None:
         raise ValueError("the diagnostics need the whole schedule; pass the environment without fix_phase")
 
