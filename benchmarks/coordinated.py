@@ -34,6 +34,7 @@ from phasejax.studies.paper.measures import SAFE_GOAL_EPISODES
 
 HIDDEN = (64, 64)
 SEEDS = (2026, 2027, 2028, 2029, 2030)  # Held out: tune on others.
+FURTHER_SEEDS = (2031, 2032, 2033, 2034, 2035)  # For a row on which SEEDS were studied.
 TOLERANCE, SAFE_SHARE, RATE_SHARE = 0.03, 0.9, 0.8
 RESULTS = Path(__file__).with_suffix(".json")
 NAMES = ("shared", "multipolicy", "coordinated")
@@ -47,6 +48,7 @@ class Row:
     rivals: tuple[str, ...]
     """Coordinated is held to the best of these; with none, to taking the safe goal."""
     trained: tuple[str, ...] = NAMES
+    seeds: tuple[int, ...] = SEEDS
 
 
 ROWS = {
@@ -54,7 +56,9 @@ ROWS = {
     "closed-trap": Row(Grid.closed_trap, 3_000_000, ("shared",)),
     "bottleneck": Row(Grid.bottleneck, 3_000_000, ("multipolicy",)),
     "haps-100": Row(partial(pj.envs.HAPS, phases=20, dwell=100), 5_000_000, ("shared", "multipolicy")),
-    "haps-500": Row(partial(pj.envs.HAPS, phases=20, dwell=500), 5_000_000, ("shared", "multipolicy")),
+    "haps-500": Row(
+        partial(pj.envs.HAPS, phases=20, dwell=500), 5_000_000, ("shared", "multipolicy"), seeds=FURTHER_SEEDS
+    ),
     "pendulum": Row(
         partial(pj.envs.PhasePendulum, phases=10, heterogeneity=1), 5_000_000, ("multipolicy",), NAMES[1:]
     ),
@@ -150,12 +154,15 @@ def show(stored):
 def main(
     rows: tuple[str, ...] = (*ROWS, "rate"),
     steps_scale: float = 1.0,
-    seeds: tuple[int, ...] = SEEDS,
+    seeds: tuple[int, ...] = (),
     pretrain_share: float = pj.Coordinated.pretrain_share,
     results: Path = RESULTS,
     checkpoint: Path = Path("paper-runs"),
 ):
-    """Run the named rows at `steps_scale` times the paper's budgets, and print all that `results` holds."""
+    """Run the named rows at `steps_scale` times the paper's budgets, and print all that `results` holds.
+
+    With no `seeds`, each row uses its held-out ones.
+    """
     if unknown := set(rows) - {*ROWS, "rate"}:
         sys.exit(f"there is no row {min(unknown)!r}; choose from {', '.join(ROWS)} and rate")
     stored = json.loads(results.read_text()) if results.exists() else {}
@@ -164,9 +171,9 @@ def main(
     for name in rows:
         began = time.perf_counter()
         if name == "rate":
-            result = {task: rates(ROWS[task], method, steps_scale, seeds) for task in TIMED}
+            result = {task: rates(ROWS[task], method, steps_scale, seeds or SEEDS) for task in TIMED}
         else:
-            result = scores(ROWS[name], method, steps_scale, seeds, checkpoint)
+            result = scores(ROWS[name], method, steps_scale, seeds or ROWS[name].seeds, checkpoint)
         # Read again, as other rows may be running beside this one.
         stored = json.loads(results.read_text()) if results.exists() else {}
         stored[name] = result | {"setting": f"{device}, {pretrain_share=}"}

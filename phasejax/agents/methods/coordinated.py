@@ -27,6 +27,8 @@ from phasejax.core.pytree import take
 COUNTDOWN = ((100, 1), (20, 2), (4, 6))
 """The clock's hands, each (steps, height). The tall, short one sets the last steps of a block so far apart
 that the habits of the rest do not spread to them, and a specialist still explores there."""
+HORIZONS = 2
+"""How many discount horizons of a block the shared start plays from a reset; more repeat settled states."""
 
 
 def countdown(clock: Int[Array, "*batch"], dwell: Int[Array, "*batch"]) -> list[Array]:
@@ -86,7 +88,7 @@ class SharedStart(Exploring):
     @property
     def stretches(self) -> Stretch:
         # In whole episodes it sees only where its habits lead, and its copies would inherit that blind spot.
-        return Stretch(self.env, self.handover_share)
+        return Stretch(self.env, self.handover_share, lead=HORIZONS / (1 - jnp.float32(self.ppo.gamma)))
 
     def view(self, learner: Learner) -> Environment:
         return self.stretches

@@ -76,13 +76,15 @@ class Leg(View):
 class Stretch(View):
     """The shared start's episodes: from a reset in any block, over each boundary with probability `share`.
 
-    An episode's last block never starts a stretch, and always follows the block before.
+    The reset comes at most `lead` steps before the block's end. An episode's last block never starts a
+    stretch, and always follows the block before.
     """
 
     share: Float[ArrayLike, ""]
+    lead: Float[ArrayLike, ""]
 
-    def __init__(self, env: Environment, share: Float[ArrayLike, ""]) -> None:
-        self._wrap(env, share=share)
+    def __init__(self, env: Environment, share: Float[ArrayLike, ""], lead: Float[ArrayLike, ""]) -> None:
+        self._wrap(env, share=share, lead=lead)
 
     def reset(
         self, key: PRNGKeyArray, *, offset: Float[ArrayLike, ""] | None = None
@@ -92,8 +94,9 @@ class Stretch(View):
             schedule = self.schedule
             starts = jnp.where(self.cycles > 1, schedule.blocks, max(schedule.blocks - 1, 1))
             block = jax.random.randint(block_key, (), 0, starts, jnp.int32)
+            clock = jnp.round(jnp.maximum(schedule.durations[block] - self.lead, 0)).astype(jnp.int32)
             # Half a step on, so that rounding stays inside the block.
-            offset = (schedule.elapsed(block, jnp.int32(0)) + jnp.float32(0.5)) / schedule.durations.sum()
+            offset = (schedule.elapsed(block, clock) + jnp.float32(0.5)) / schedule.durations.sum()
         state, seen = self.env.reset(reset_key, offset=offset)
         # Its floor is geometric, and infinite for a share of 1.
         crossings = jax.random.exponential(length_key, dtype=jnp.float32) / jnp.abs(jnp.log(self.share))

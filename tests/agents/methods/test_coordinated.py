@@ -161,7 +161,7 @@ def test_episodes_start_from_their_own_blocks_handovers_or_afresh(share):
 @pytest.mark.parametrize("share", [0, 0.25, 1])
 def test_the_shared_start_begins_in_any_block_and_crosses_a_share_of_the_boundaries(share):
     def stretches(cycles):
-        stretch = Stretch(Wages(schedule=pj.Schedule(ORDER, DURATIONS), cycles=cycles), share)
+        stretch = Stretch(Wages(schedule=pj.Schedule(ORDER, DURATIONS), cycles=cycles), share, lead=4.0)
         states, _ = jax.jit(jax.vmap(stretch.reset))(jax.random.split(jax.random.key(0), 4000))
         assert not states.clock.any()
         return np.asarray(states.block), np.asarray(states.blocks_left)
@@ -174,6 +174,15 @@ def test_the_shared_start_begins_in_any_block_and_crosses_a_share_of_the_boundar
     first, length = stretches(cycles=1)
     np.testing.assert_allclose(np.bincount(first) / 4000, [1 / 3] * 3, atol=0.03)
     assert set(first + length) == ({4} if share == 1 else {1, 2, 4})
+
+
+@pytest.mark.parametrize(("gamma", "played"), [(0, [2, 2]), (0.99, [100, 200]), (1, [100, 500])])
+def test_the_shared_start_resets_at_most_two_horizons_before_a_boundary(gamma, played):
+    env = Wages(schedule=pj.Schedule([0, 1], [100, 500]), cycles=2)
+    unsplit, _ = plan(env, pj.Coordinated(), TINY.replace(gamma=gamma), 8 * ROLLOUT)
+    _, seen = jax.jit(jax.vmap(unsplit.stretches.reset))(jax.random.split(jax.random.key(0), 50))
+    starts = set(zip(seen.phase.tolist(), seen.clock.tolist(), strict=True))
+    assert starts == {(0, 100 - played[0]), (1, 500 - played[1])}
 
 
 def test_compare_takes_it_by_name_with_the_same_steps():
