@@ -11,7 +11,8 @@ The exit status is 1 if a printed row misses.
 
 "No worse" means that the paired 95% interval of the difference is not wholly below 0, and that the mean falls
 short by at most 3% of the rival's. A rate is steps a second in `pj.train`, compilation excluded, with the KL
-stop off so that both methods take the same gradient steps.
+stop off so that both methods take the same gradient steps. The methods take turns, as a machine's
+speed drifts, and the ratio is the median of the turns' ratios.
 """
 
 import json
@@ -64,6 +65,7 @@ ROWS = {
     ),
 }
 TIMED = ("closed-trap", "haps-500", "pendulum")
+TURNS = 5
 
 
 def pass_steps(env):
@@ -97,19 +99,22 @@ def scores(row, method, steps_scale, seeds, checkpoint):
 
 
 def rates(row, method, steps_scale, seeds):
-    """Steps a second on a tenth of the budget, after a run that compiles."""
+    """Steps a second in each turn, on a tenth of the budget, after a run that compiles."""
     env, ppo = row.env(), pj.PPO(hidden=HIDDEN, target_kl=None)
     # In fours, so that the shared start has exactly its quarter.
     unit = 4 * pass_steps(env)
     steps = max(round(row.steps * steps_scale / 10 / unit), 1) * unit
 
-    def rate(architecture):
-        pj.train(env, architecture, steps=unit, seeds=seeds, ppo=ppo, progress=False)
+    def rate(architecture, steps):
         began = time.perf_counter()
         run = pj.train(env, architecture, steps=steps, seeds=seeds, ppo=ppo, progress=False)
         return round(run.steps * len(seeds) / (time.perf_counter() - began))
 
-    return {"multipolicy": rate(pj.Multipolicy()), "coordinated": rate(method)}
+    methods = {"multipolicy": pj.Multipolicy(), "coordinated": method}
+    for architecture in methods.values():
+        rate(architecture, unit)
+    turns = [{name: rate(methods[name], steps) for name in methods} for _ in range(TURNS)]
+    return {name: [turn[name] for turn in turns] for name in methods}
 
 
 def judge(row, result):
@@ -145,8 +150,10 @@ def show(stored):
     if timed := stored.get("rate"):
         print("\n| Steps a second | Multipolicy | Coordinated | Ratio | |\n" + "|---" * 5 + "|")
         for name in TIMED:
-            plain, own = (timed[name][method] for method in NAMES[1:])
-            line(name, f"{plain:,}", f"{own:,}", f"{own / plain:.2f}", met=own >= RATE_SHARE * plain)
+            plain, own = (np.array(timed[name][method]) for method in NAMES[1:])
+            low, ratio, high = np.percentile(own / plain, [0, 50, 100])
+            medians = [f"{np.median(turns):,.0f}" for turns in (plain, own)]
+            line(name, *medians, f"{ratio:.2f} ({low:.2f} to {high:.2f})", met=ratio >= RATE_SHARE)
     print("\nMeasured on:", "; ".join(sorted({result["setting"] for result in stored.values()})))
     return all(verdicts)
 
