@@ -1,6 +1,6 @@
 """The runs of docs/reproduction.md, with every seed's values kept in one CSV file.
 
-    python benchmarks/paper.py                       # all of them: about nine hours of one core
+    python benchmarks/paper.py                       # all of them: about ten hours of one core
     python benchmarks/paper.py --runs aligned two-goal
 
 Each is one `pj.reproduce` call. It resumes from `--checkpoint`, and replaces its own lines of `--results`.
@@ -28,11 +28,11 @@ RUNS = {
     "pendulum": {"name": "table11", "rows": ["M=2"]},
     "identical": {"name": "table10", "rows": ["h=0"], "seeds": 3},
     "distinct": {"name": "table10", "rows": ["h=1"], "seeds": 3},
-    "short": laptop("figure2", "T=100", methods=PAIR),
+    "short": laptop("figure2", "T=100"),
     "long": laptop("figure2", "T=500"),
     "short-staggered": laptop("figure2", "T=100", methods=PAIR, ppo=pj.PPO(stagger=True)),
     "long-staggered": laptop("figure2", "T=500", methods=PAIR, ppo=pj.PPO(stagger=True)),
-    "geometry-2": laptop("table9", "M=2", methods=["shared"]),
+    "geometry-2": laptop("table9", "M=2"),
     "geometry-20": laptop("table9", "M=20"),
     "aligned": laptop("table16", "aligned"),
     "bottleneck": laptop("table16", "bottleneck"),
