@@ -26,6 +26,24 @@ def pytest_configure(config):
 
 
 @pytest.fixture
+def accelerator_form(monkeypatch):
+    """A context manager in which programs take an accelerator's form. No trace crosses its edges."""
+    import jax
+
+    @contextlib.contextmanager
+    def forced():
+        with monkeypatch.context() as patch:
+            patch.setenv("PHASEJAX_ACCELERATOR_FORM", "1")
+            jax.clear_caches()
+            try:
+                yield
+            finally:
+                jax.clear_caches()
+
+    return forced
+
+
+@pytest.fixture
 def compilations():
     """A context manager that lists the programs lowered inside it. A cache on disk hides none of them."""
     import jax

@@ -8,6 +8,7 @@ from phasejax.agents import distributions
 from phasejax.agents.network import Network, Params
 from phasejax.agents.rollout import Experience, Seat
 from phasejax.agents.settings import PPO
+from phasejax.core import loops
 from phasejax.core.pytree import Frozen
 
 PerStep = Float[Array, "time envs"]
@@ -29,7 +30,7 @@ def own_bootstrap(network: Network, params: Params, experience: Experience) -> P
     def values() -> PerStep:
         return network.critic(params, _samples(experience.final_features)).reshape(experience.reward.shape)
 
-    return jax.lax.cond(experience.cut_short.any(), values, lambda: jnp.zeros_like(experience.reward))
+    return loops.if_needed(experience.cut_short, values, jnp.zeros_like(experience.reward))
 
 
 def to_batch(
@@ -37,7 +38,8 @@ def to_batch(
 ) -> Batch:
     """The samples in time-major order. `bootstrap` is what follows an episode that was cut short."""
     flat = jax.tree.map(_samples, experience)
-    values = network.critic(params, jnp.concatenate([flat.features, seat.features])).reshape(-1, ppo.num_envs)
+    features = jnp.concatenate([flat.features, seat.features])
+    values = network.critic(params, features, ppo.precision).reshape(-1, ppo.num_envs)
     following = jnp.where(experience.ended, jnp.where(experience.cut_short, bootstrap, 0), values[1:])
     errors = experience.reward + ppo.gamma * following - values[:-1]
     advantage = generalised_advantages(errors, experience.ended, ppo.gamma * ppo.gae_lambda)
@@ -57,13 +59,7 @@ def to_batch(
 
 def generalised_advantages(errors: PerStep, ended: Bool[Array, "time envs"], decay: float) -> PerStep:
     """A_t = δ_t + decay · A_{t+1}, cut where an episode ends."""
-
-    def earlier(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        error, cut = step
-        advantage = error + jnp.where(cut, 0, decay * later)
-        return advantage, advantage
-
-    return jax.lax.scan(earlier, jnp.zeros_like(errors[0]), (errors, ended), reverse=True)[1]
+    return loops.recurrence(errors, jnp.where(ended, 0, jnp.float32(decay)), reverse=True)
 
 
 def _samples(leaf: Array) -> Array:

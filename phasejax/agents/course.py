@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int
 
-from phasejax.agents import metrics
+from phasejax.agents import metrics, padding
 from phasejax.agents.architectures import Architecture
 from phasejax.agents.evaluation import evaluate_all
 from phasejax.agents.plans import Plan, steps_of
@@ -61,6 +61,16 @@ class Course:
         return self.plan[self.started - 1]
 
     @property
+    def longest_leg(self) -> int:
+        """The most updates between two stops of this stage."""
+        marks = [stop.updates for stop in self.stops if stop.stage == self.started - 1]
+        return int(np.diff(marks, prepend=0).max())
+
+    @property
+    def arrived(self) -> bool:
+        return all((members.done == self.stops[self.passed].updates).all() for members in self.members)
+
+    @property
     def steps_done(self) -> int:
         """Over all seeds."""
         if not self.started:
@@ -109,18 +119,15 @@ def proceed(
     _begin([course for course in active if course.stops[course.passed].stage == course.started])
     _train(active, bar, seconds)
     bar.add(elsewhere + sum(course.steps_done for course in active) - bar.done)
-    arrived = [
-        course
-        for course in active
-        if all((members.done == course.stops[course.passed].updates).all() for members in course.members)
-    ]
-    scored = [course for course in arrived if course.stops[course.passed].evaluates]
+    if not all(course.arrived for course in active):
+        return  # All wait for the last, so that batches keep their sizes and nothing compiles anew.
+    scored = [course for course in active if course.stops[course.passed].evaluates]
     results = evaluate_all(
         [(c.stage.env, c.policy()) for c in scored], episodes=episodes, stochastic=stochastic
     )
     for course, result in zip(scored, results, strict=True):
         course.curve.append(np.asarray(result.reward_per_step))
-    for course in arrived:
+    for course in active:
         if course.stops[course.passed].updates == course.stage.updates:
             course.history.append(course.stage_metrics())
         course.passed += 1
@@ -144,23 +151,24 @@ def _begin(courses: Sequence[Course]) -> None:
         for course in courses
         for at, seed in enumerate(course.seeds)
     ]
-    begun = iter(devices.run_each(begin_seed, items))
+    begun = iter(devices.run_each(begin_seed, items, brief=not any(item[0].setup_steps for item in items)))
     for course in courses:
         course.streams, course.members = map(list, zip(*[next(begun) for _ in course.seeds], strict=True))
         course.started += 1
 
 
 def _train(courses: Sequence[Course], bar: Progress, seconds: float) -> None:
-    tasks = []
-    for course in courses:
-        stage, target = devices.to_host(course.stage), course.stops[course.passed].updates
-        tasks += [
-            (stage, member, target) for members in course.members for member in devices.unstack(members)
-        ]
-    trained = iter(advance_all(tasks, bar.add, seconds))
-    for course in courses:
+    stages = padding.padded_stages([devices.to_host(course.stage) for course in courses])
+    tasks, loads = [], []
+    for course, stage in zip(courses, stages, strict=True):
+        learners = [member for members in course.members for member in devices.unstack(members)]
+        tasks += [(stage, padding.pad(stage, one), course.stops[course.passed].updates) for one in learners]
+        loads += [course.longest_leg] * len(learners)
+    trained = iter(advance_all(tasks, loads, bar.add, seconds))
+    for course, stage in zip(courses, stages, strict=True):
         course.members = [
-            devices.stack([next(trained) for _ in range(course.stage.members)]) for _ in course.seeds
+            devices.stack([padding.unpad(stage, next(trained)) for _ in range(course.stage.members)])
+            for _ in course.seeds
         ]
 
 

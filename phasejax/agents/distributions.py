@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from phasejax.core import randomness
 from phasejax.core.spaces import Box, Discrete, Space
 
 # Finite, so that a masked option adds 0 × finite to the entropy and its gradient, never NaN.
@@ -26,7 +27,7 @@ def output_size(space: Space) -> int:
 def draw_noise(space: Space, key: PRNGKeyArray, batch: tuple[int, ...]) -> Float[Array, "*batch outputs"]:
     """All the randomness of `choose`, so that a rollout can draw it before its sequential part."""
     draw = jax.random.normal if isinstance(space, Box) else jax.random.gumbel
-    return draw(key, (*batch, output_size(space)), jnp.float32)
+    return draw(randomness.inline(key), (*batch, output_size(space)), jnp.float32)
 
 
 def choose(space: Space, outputs: Outputs, log_std: Array | None, mask: Mask, noise: Outputs | None) -> Array:
@@ -50,11 +51,19 @@ def log_prob_and_entropy(
 ) -> tuple[Float[Array, " batch"], Float[Array, " batch"]]:
     if isinstance(space, Box):
         assert log_std is not None
-        entries = distrax.Normal(outputs, jnp.exp(log_std))
-    else:
-        entries = distrax.Categorical(_logits(space.sizes, outputs, mask))
-        action = action[..., None] if isinstance(space, Discrete) else action
-    return entries.log_prob(action).sum(-1), entries.entropy().sum(-1)
+        normal = distrax.Normal(outputs, jnp.exp(log_std))
+        return normal.log_prob(action).sum(-1), normal.entropy().sum(-1)
+    # distrax's own log_prob and entropy would take a second softmax, and several kernels each.
+    log_probs = distrax.Categorical(_logits(space.sizes, outputs, mask)).logits
+    chosen = action.reshape(*log_probs.shape[:-1], 1) == jnp.arange(log_probs.shape[-1])
+    return jnp.where(chosen, log_probs, 0).sum((-2, -1)), -(jnp.exp(log_probs) * log_probs).sum((-2, -1))
+
+
+def has_no_option(space: Space, mask: Bool[Array, "*batch outputs"]) -> Bool[Array, "*batch"]:
+    """Whether some entry of the action has no legal option."""
+    assert not isinstance(space, Box)
+    legal = _logits(space.sizes, jnp.zeros(mask.shape, jnp.float32), mask) == 0
+    return ~legal.any(-1).all(-1)
 
 
 def neglect(space: Space, outputs: Outputs, mask: Mask) -> Float[Array, " batch"]:

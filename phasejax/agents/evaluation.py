@@ -11,9 +11,10 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from phasejax.agents.network import Network, dwell_table
 from phasejax.agents.normalizer import Total
+from phasejax.agents.padding import padded_policies
 from phasejax.agents.policy import Policy, decide
 from phasejax.agents.stage import to_key
-from phasejax.core import checks, devices, markup
+from phasejax.core import checks, devices, loops, markup, randomness
 from phasejax.core.environment import Environment, State, TimeStep, check_environment
 from phasejax.core.pytree import Frozen, select
 
@@ -86,11 +87,14 @@ def evaluate_all(
     pairs: Sequence[tuple[Environment, Policy]], *, episodes: int | None, stochastic: bool, seed: int = 0
 ) -> list[Evaluation]:
     """Several evaluations as one piece of work, which keeps every core and device busy."""
-    singles = [[policy] if policy.stream.ndim == 1 else devices.unstack(policy) for _, policy in pairs]
+    singles = [
+        (env, single)
+        for env, policy in pairs
+        for single in ([policy] if policy.stream.ndim == 1 else devices.unstack(policy))
+    ]
     items = [
         (jax.tree_util.Partial(scorer(env, episodes, stochastic)), env, seed, single)
-        for (env, _), seeds in zip(pairs, singles, strict=True)
-        for single in seeds
+        for (env, _), single in zip(singles, padded_policies(singles), strict=True)
     ]
     results = iter(devices.run_each(_call, items))
     return [
@@ -148,12 +152,12 @@ def play(
     `policy` may be a script for one episode instead. With `entry`, the episodes start there, not at a reset.
     """
     dwells = dwell_table(env.schedule)
-    reset_key, key = jax.random.split(key)
+    reset_key, key = randomness.split(key)
     Carry = tuple[PRNGKeyArray, State, TimeStep, Bool[Array, " episodes"], Any]
 
     def step(carry: Carry) -> Carry:
         key, state, seen, live, record = carry
-        keys = jax.random.split(key, episodes + 2)
+        keys = randomness.split(key, episodes + 2)
         if isinstance(policy, Policy):
             # The episodes keep time together, so one specialist serves them all.
             action = decide(policy, seen.phase[0], seen, dwells, keys[1] if stochastic else None)
@@ -163,13 +167,13 @@ def play(
         move = Move(state=state, seen=seen, action=action, following=following, result=result, live=live)
         return keys[0], following, result, live & ~result.terminated & ~result.truncated, note(record, move)
 
-    state, seen = entry or jax.vmap(env.reset)(jax.random.split(reset_key, episodes))
+    state, seen = entry or jax.vmap(env.reset)(randomness.split(reset_key, episodes))
     first = key, state, seen, jnp.ones(episodes, bool), start(state, seen)
-    return jax.lax.while_loop(lambda carry: carry[3].any(), step, first)[-1]
+    return loops.repeat(lambda carry: carry[3].any(), step, first)[-1]
 
 
 def evaluation_key(policy: Policy, seed: Int[Array, ""] | int) -> PRNGKeyArray:
-    return jax.random.fold_in(to_key(policy.stream), seed)
+    return randomness.fold_in(to_key(policy.stream), seed)
 
 
 def is_finite(policy: Policy) -> Bool[Array, ""]:

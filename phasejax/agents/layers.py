@@ -9,21 +9,39 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from phasejax.core.devices import on_cpu
+from phasejax.core import devices
 
 
 class TanhLayers(nn.Module):
     widths: tuple[int, ...]
+    precision: str = "float32"
+    """Of the products between hidden layers. The first is always in float32, so that no input is rounded."""
+    bias_first: bool = False
+    """Set for the critic. XLA would join equal first products, and then copy their halves apart."""
 
     @nn.compact
     def __call__(self, inputs: Float[Array, "batch features"]) -> Float[Array, "batch width"]:
-        dot = (lambda inputs, kernel, *_, **__: _cpu_product(inputs, kernel)) if on_cpu() else None
         for index, width in enumerate(self.widths):
-            layer = nn.Dense(
-                width, kernel_init=orthogonal(math.sqrt(2)), dot_general=dot, name=f"layer{index}"
-            )
-            inputs = tanh(layer(inputs))
+            kernel, bias = _Weights(inputs.shape[1], width, name=f"layer{index}")()
+            if index:
+                sums = product(inputs, kernel.astype(self.precision)) + bias.astype(self.precision)
+            else:
+                # As one more input, the bias and its derivative need no pass over the layer's outputs.
+                order = -1 if self.bias_first else 1
+                inputs = jnp.pad(inputs, ((0, 0), (0, 1)[::order]), constant_values=1)
+                sums = product(inputs, jnp.concatenate([kernel, bias[None]][::order]))
+            inputs = tanh(sums.astype(jnp.float32 if index + 1 == len(self.widths) else self.precision))
         return inputs
+
+
+class _Weights(nn.Module):
+    inputs: int
+    outputs: int
+
+    @nn.compact
+    def __call__(self) -> tuple[Float[Array, "inputs outputs"], Float[Array, " outputs"]]:
+        kernel = self.param("kernel", orthogonal(math.sqrt(2)), (self.inputs, self.outputs))
+        return kernel, self.param("bias", nn.initializers.zeros, (self.outputs,), jnp.float32)
 
 
 def orthogonal(gain: float) -> Callable[..., Float[Array, "inputs outputs"]]:
@@ -60,7 +78,7 @@ def _tanh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
 
 
 def product(inputs: Float[Array, "batch n"], kernel: Float[Array, "n m"]) -> Float[Array, "batch m"]:
-    return _cpu_product(inputs, kernel) if on_cpu() else inputs @ kernel
+    return _cpu_product(inputs, kernel) if devices.on_cpu() else inputs @ kernel
 
 
 @jax.custom_vjp

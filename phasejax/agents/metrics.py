@@ -6,10 +6,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from phasejax.agents import distributions
 from phasejax.agents.rollout import Experience
 from phasejax.core.environment import TimeStep
+from phasejax.core.pytree import select
+from phasejax.core.spaces import Space
 
 BINS = 100
+NO_LEGAL_ACTION = "no_legal_action"
 
 Shares = dict[str, Float[Array, "*players 2"]]
 """Each metric as a sum and a count."""
@@ -20,13 +24,19 @@ def share(total: Any, count: Any = 1) -> Float[Array, "*players 2"]:
     return jnp.stack(jnp.broadcast_arrays(total, count), -1, dtype=jnp.float32)
 
 
-def of_update(experience: Experience, diagnostics: dict[str, Array], *, counts_violations: bool) -> Shares:
+def of_update(
+    space: Space, experience: Experience, diagnostics: dict[str, Array], *, counts_violations: bool
+) -> Shares:
     ended = experience.ended
     shares = {name: share(mean) for name, mean in diagnostics.items()}
     shares["reward_per_step"] = share(experience.raw_reward.mean())
     shares["episode_return"] = share(jnp.where(ended, experience.episode_return, 0).sum(), ended.sum())
     if counts_violations:
         shares["violation_rate"] = share((experience.violated & ended).sum(), ended.sum())
+    if experience.mask is not None:
+        shares[NO_LEGAL_ACTION] = share(
+            distributions.has_no_option(space, experience.mask).mean(dtype=jnp.float32)
+        )
     return shares
 
 
@@ -45,9 +55,9 @@ def updates_per_bin(updates: Any) -> Any:
 
 
 def add(totals: Totals, shares: Shares, done: Int[Array, ""], updates: int) -> Totals:
-    return jax.tree.map(
-        lambda total, new: total.at[done // updates_per_bin(updates)].add(new), totals, shares
-    )
+    # Unsigned division is one kernel, where signed is five.
+    current = jnp.arange(BINS) == (jnp.uint32(done) // updates_per_bin(jnp.uint32(updates))).astype(jnp.int32)
+    return jax.tree.map(lambda total, new: select(current, total + new, total), totals, shares)
 
 
 def means(totals: Totals, updates: int) -> dict[str, Float[Array, "points *players"]]:

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 
+from phasejax.core import randomness
+
 ROUNDS = 4
 
 
@@ -16,7 +18,7 @@ def shuffled_minibatches(
     A Feistel network on (row, column): shifting one by a keyed hash of the other is always a bijection.
     """
     _, row, column = jnp.indices((epochs, count, size), jnp.uint32)
-    for row_key, column_key in jax.random.bits(key, (ROUNDS, 2, epochs, 1, 1), jnp.uint32):
+    for row_key, column_key in jax.random.bits(randomness.inline(key), (ROUNDS, 2, epochs, 1, 1), jnp.uint32):
         row = (row + _hash(column ^ row_key) % np.uint32(count)) % np.uint32(count)
         column = (column + _hash(row ^ column_key) % np.uint32(size)) % np.uint32(size)
     return (row * size + column).astype(jnp.int32).reshape(epochs * count, size)

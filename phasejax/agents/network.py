@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from phasejax.agents import distributions
+from phasejax.agents import distributions, heads
 from phasejax.agents.architectures import Architecture, Multihead, Multipolicy
 from phasejax.agents.layers import TanhLayers, orthogonal
 from phasejax.core.environment import Environment, TimeStep
@@ -16,6 +16,7 @@ from phasejax.core.schedule import Schedule
 from phasejax.core.spaces import Box, Space
 
 Params = dict[str, Any]
+Features = Float[Array, "batch features"]
 Dwells = Int[Array, "phases occurrences"]
 
 
@@ -129,19 +130,22 @@ class Network:
         return params | ({"log_std": jnp.zeros(outputs, jnp.float32)} if isinstance(self.space, Box) else {})
 
     def actor(
-        self, params: Params, features: Float[Array, "batch features"], phase: Int[Array, " batch"]
+        self, params: Params, features: Features, phase: Int[Array, " batch"], precision: str = "float32"
     ) -> distributions.Outputs:
         """Means or logits, from the head of each sample's phase."""
-        body = self.body.apply({"params": params["actor"]}, features)
-        kernel, bias = params["heads"]["kernel"], params["heads"]["bias"]
-        if self.heads == 1:
-            return body @ kernel[0] + bias[0]
-        every_head = jnp.einsum("bw,hwo->bho", body, kernel) + bias
-        return jnp.where(phase[:, None, None] == jnp.arange(self.heads)[:, None], every_head, 0).sum(1)
+        return heads.apply(params["heads"], self._hidden(params, "actor", features, precision), phase)
 
-    def critic(self, params: Params, features: Float[Array, "batch features"]) -> Float[Array, " batch"]:
-        body = self.body.apply({"params": params["critic"]}, features)
-        return (body @ params["value"]["kernel"] + params["value"]["bias"])[:, 0]
+    def critic(
+        self, params: Params, features: Features, precision: str = "float32"
+    ) -> Float[Array, " batch"]:
+        return heads.linear(params["value"], self._hidden(params, "critic", features, precision))[:, 0]
+
+    def _hidden(
+        self, params: Params, part: str, features: Features, precision: str
+    ) -> Float[Array, "batch width"]:
+        if (body := self.architecture.body) is None:
+            body = TanhLayers(self.hidden, precision, bias_first=part == "critic")
+        return body.apply({"params": params[part]}, features)
 
 
 def dwell_table(schedule: Schedule) -> Dwells:

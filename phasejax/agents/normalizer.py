@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
+from phasejax.core import loops
 from phasejax.core.pytree import Frozen
 
 CLIP, EPSILON, PRIOR_COUNT = 10.0, 1e-8, 1e-4
@@ -46,8 +47,27 @@ class Moments(Frozen):
             batches=optax.safe_increment(self.batches),
         )
 
-    def scale(self, values: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
-        return jnp.clip(values / jnp.sqrt(self.variance.value + EPSILON), -CLIP, CLIP)
+    def update_in_turn(self, batches: Float[Array, "time batch"]) -> tuple["Moments", Float[Array, " time"]]:
+        """As `update` for each batch of numbers in turn. Also the variance after each."""
+        first = self.update(batches[0])  # It brings the mean near, so that offsets from it are precise.
+        if len(batches) == 1:
+            return first, first.variance.value[None]
+        later, known = batches[1:], first.batches.astype(jnp.float32) + PRIOR_COUNT / batches.shape[1]
+        taken = jnp.arange(1, len(batches), dtype=jnp.float32)
+        offsets = later.mean(1) - first.mean.value
+        terms = jnp.stack([offsets, later.var(1) + offsets**2], 1)
+        shift, spread = (loops.recurrence(terms, jnp.ones_like(terms)) / (known + taken)[:, None]).T
+        growth = spread - shift**2 - first.variance.value * taken / (known + taken)
+        moments = Moments(
+            mean=first.mean.add(shift[-1]),
+            variance=first.variance.add(growth[-1]),
+            batches=jnp.minimum(first.batches, jnp.iinfo(jnp.int32).max - len(later)) + len(later),
+        )
+        return moments, first.variance.value + jnp.append(jnp.float32(0), growth)
 
     def standardize(self, values: Float[Array, "*batch"]) -> Float[Array, "*batch"]:
-        return self.scale(values - self.mean.value)
+        return scaled(values - self.mean.value, self.variance.value)
+
+
+def scaled(values: Float[Array, "*batch"], variance: Float[Array, "*#batch"]) -> Float[Array, "*batch"]:
+    return jnp.clip(values / jnp.sqrt(variance + EPSILON), -CLIP, CLIP)

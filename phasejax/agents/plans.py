@@ -18,6 +18,10 @@ def plan(env: Environment, architecture: Architecture, ppo: PPO | None, steps: i
     """Stages that take `steps` interactions of one seed, rounded up to whole rollouts of every learner."""
     check_environment(env)
     ppo = complete(ppo, env, hidden=architecture.hidden)
+    if architecture.body is not None and ppo.precision != "float32":
+        raise ValueError(
+            f"precision={ppo.precision!r} is for the default layers; set the dtype in your own body"
+        )
     network = Network.for_environment(env, architecture, tuple(ppo.hidden))
     rollout = ppo.num_envs * ppo.rollout_steps
     steps = checks.whole("steps", steps, most=MAX_UPDATES * rollout)

@@ -1,5 +1,6 @@
 """The one rollout: step the environments under the policy, keeping the sequential part thin."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,9 +9,10 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from phasejax.agents import distributions
 from phasejax.agents.network import Network, Params, dwell_table
-from phasejax.agents.normalizer import Moments
+from phasejax.agents.normalizer import Moments, scaled
 from phasejax.agents.players import by_environment, by_player, each
 from phasejax.agents.settings import PPO
+from phasejax.core import loops, randomness
 from phasejax.core.environment import Environment, State, TimeStep
 from phasejax.core.pytree import Frozen, select
 
@@ -84,6 +86,19 @@ def start_actors(
     return Actors(states=states, seats=each(network.players, sit)(by_player(network.players, seen)))
 
 
+class _Step(Frozen):
+    """What one player's side of a step leaves behind. The rest of its experience is worked out afterwards."""
+
+    features: Float[Array, "envs features"]
+    phase: Int[Array, " envs"]
+    mask: Bool[Array, "envs outputs"] | None
+    seen: TimeStep | None
+    outputs: Float[Array, "envs outputs"]
+    action: Array
+    obs_moments: tuple[Float[Array, " features"], Float[Array, " features"]] | None
+    """The mean and the variance after the step."""
+
+
 def rollout(
     network: Network, ppo: PPO, env: Environment, params: Params, actors: Actors, key: PRNGKeyArray
 ) -> tuple[Actors, Experience, TimeStep]:
@@ -91,53 +106,31 @@ def rollout(
     players, dwells = network.players, dwell_table(env.schedule)
 
     def decide(params: Params, seat: Seat, noise: Array) -> tuple[Array, Array]:
-        outputs = network.actor(params, seat.features, seat.phase)
+        outputs = network.actor(params, seat.features, seat.phase, ppo.precision)
         return outputs, distributions.choose(network.space, outputs, params.get("log_std"), seat.mask, noise)
 
-    def absorb(
-        seat: Seat, outputs: Array, action: Array, result: TimeStep, following: TimeStep
-    ) -> tuple[Seat, Experience]:
-        ended, unsafe = result.terminated | result.truncated, result.info.get("unsafe", False)
-        reward = result.reward - seat.unsafe_price * unsafe
-        discounted_return = ppo.gamma * seat.discounted_return + reward
-        features, final_features = network.features(following, dwells), network.features(result, dwells)
-        obs_moments, return_moments = seat.obs_moments, seat.return_moments
-        if obs_moments:
-            obs_moments = obs_moments.update(features)
-            features, final_features = map(obs_moments.standardize, (features, final_features))
-        if return_moments:
-            return_moments = return_moments.update(discounted_return)
-            reward = return_moments.scale(reward)
-        step = Experience(
+    def look(seat: Seat, outputs: Array, action: Array, following: TimeStep) -> tuple[Seat, _Step]:
+        features = network.features(following, dwells)
+        moments = seat.obs_moments and seat.obs_moments.update(features)
+        step = _Step(
             features=seat.features,
             phase=seat.phase,
             mask=seat.mask,
+            seen=seat.seen,
             outputs=outputs,
             action=action,
-            reward=reward,
-            raw_reward=result.reward,
-            episode_return=seat.episode_return + result.reward,
-            violated=seat.violated | (unsafe > 0),
-            ended=ended,
-            cut_short=result.truncated & ~result.terminated,
-            final_features=final_features,
-            seen=seat.seen,
+            obs_moments=moments and (moments.mean.value, moments.variance.value),
         )
-        seat = seat.replace(
-            features=features,
+        return seat.replace(
+            features=moments.standardize(features) if moments else features,
             phase=following.phase,
             mask=following.action_mask,
-            episode_return=jnp.where(ended, 0, step.episode_return),
-            discounted_return=jnp.where(ended, 0, discounted_return),
-            violated=step.violated & ~ended,
-            obs_moments=obs_moments,
-            return_moments=return_moments,
+            obs_moments=moments,
             seen=seat.seen and _in_view(following),
-        )
-        return seat, step
+        ), step
 
-    def step(actors: Actors, randomness: tuple[Array, PRNGKeyArray]) -> tuple[Actors, Any]:
-        noise, (step_keys, reset_keys) = randomness
+    def step(actors: Actors, draws: tuple[Array, PRNGKeyArray]) -> tuple[Actors, tuple[_Step, TimeStep]]:
+        noise, (step_keys, reset_keys) = draws
         outputs, action = each(players, decide)(params, actors.seats, noise)
         played = by_environment(players, distributions.playable(network.space, action))
         states, result = jax.vmap(env.step)(step_keys, actors.states, played)
@@ -149,20 +142,68 @@ def rollout(
             exits = None if actors.exits is None else states.physical
             return select(ended, (fresh, _in_view(first), exits), running)
 
-        states, following, exits = jax.lax.cond(ended.any(), restart, lambda: running)
+        states, following, exits = loops.if_needed(ended, restart, running)
         following = following.replace(reward=result.reward, terminated=ended, truncated=ended)
-        seats, experience = each(players, absorb)(
-            actors.seats, outputs, action, by_player(players, result), by_player(players, following)
-        )
-        return Actors(states=states, seats=seats, exits=exits), (experience, result)
+        seats, steps = each(players, look)(actors.seats, outputs, action, by_player(players, following))
+        return Actors(states=states, seats=seats, exits=exits), (steps, result)
 
-    noise_key, env_key = jax.random.split(key)
+    def review(seat: Seat, steps: _Step, results: TimeStep) -> tuple[Seat, Experience]:
+        final_features = network.features(results, dwells)
+        if steps.obs_moments:
+            mean, variance = (moment[:, None] for moment in steps.obs_moments)
+            final_features = scaled(final_features - mean, variance)
+        return _accounted(ppo, seat, steps, results, final_features)
+
+    noise_key, env_key = randomness.split(key)
     noise = distributions.draw_noise(network.space, noise_key, (ppo.rollout_steps, *actors.seats.phase.shape))
-    env_keys = jax.random.split(env_key, (ppo.rollout_steps, 2, ppo.num_envs))
-    actors, (experience, results) = jax.lax.scan(step, actors, (noise, env_keys))
+    env_keys = randomness.split(env_key, (ppo.rollout_steps, 2, ppo.num_envs))
+    actors, (steps, results) = loops.scan(step, actors, (noise, env_keys))
+    own = steps, jax.vmap(functools.partial(by_player, players))(results)
     if players is not None:
-        experience = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), experience)
-    return actors, experience, results
+        own = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), own)
+    seats, experience = each(players, review)(actors.seats, *own)
+    return actors.replace(seats=seats), experience, results
+
+
+def _accounted(
+    ppo: PPO, seat: Seat, steps: _Step, results: TimeStep, final_features: Float[Array, "time envs features"]
+) -> tuple[Seat, Experience]:
+    """The rollout with its running sums, which no action depends on."""
+    ended = results.terminated | results.truncated
+    unsafe = jnp.broadcast_to(results.info.get("unsafe", False), ended.shape)
+    reward = results.reward - seat.unsafe_price * unsafe
+    before = jnp.stack([seat.episode_return, seat.discounted_return, seat.violated], dtype=jnp.float32)
+    terms = jnp.stack([results.reward, reward, unsafe > 0], 1, dtype=jnp.float32)
+    decay = jnp.array([1, ppo.gamma, 1], jnp.float32)[:, None]
+    goes_on = jnp.concatenate([jnp.ones_like(ended[:1]), ~ended[:-1]])
+    sums = loops.recurrence(terms, decay * goes_on[:, None], before)
+    episode_return, discounted_return, violations = sums.swapaxes(0, 1)
+    return_moments = seat.return_moments
+    if return_moments:
+        return_moments, variances = return_moments.update_in_turn(discounted_return)
+        reward = scaled(reward, variances[:, None])
+    after = jnp.where(ended[-1], 0, sums[-1])
+    seat = seat.replace(
+        episode_return=after[0],
+        discounted_return=after[1],
+        violated=after[2] > 0,
+        return_moments=return_moments,
+    )
+    return seat, Experience(
+        features=steps.features,
+        phase=steps.phase,
+        mask=steps.mask,
+        outputs=steps.outputs,
+        action=steps.action,
+        reward=reward,
+        raw_reward=results.reward,
+        episode_return=episode_return,
+        violated=violations > 0,
+        ended=ended,
+        cut_short=results.truncated & ~results.terminated,
+        final_features=final_features,
+        seen=steps.seen,
+    )
 
 
 def _in_view(seen: TimeStep) -> TimeStep:

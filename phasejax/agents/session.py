@@ -16,7 +16,6 @@ from phasejax.agents.checkpoints import Checkpoints, claim
 from phasejax.agents.course import Course, proceed
 from phasejax.agents.run import Run, metric_steps
 from phasejax.core import checks
-from phasejax.core.compilation import persistent_cache
 from phasejax.core.progress import Progress
 
 METRICS_SECONDS = 10.0
@@ -56,7 +55,6 @@ def train_all(
     with ExitStack() as stack:
         kept = None
         if checkpoint is not None:
-            stack.enter_context(persistent_cache())
             folder = stack.enter_context(claim(checkpoint))
             kept = Checkpoints(folder, courses, {"episodes": episodes, "stochastic": stochastic})
             kept.resume()
@@ -74,6 +72,7 @@ def train_all(
     runs = {name: course.run() for name, course in courses.items()}
     for name, run in runs.items():
         _warn_of_divergence(name, run)
+        _warn_of_empty_masks(name, run)
     return runs
 
 
@@ -104,6 +103,17 @@ def _warn_of_divergence(name: str, run: Run) -> None:
         warnings.warn(
             f"{name} diverged with seed {', '.join(map(str, lost))}: the weights are not finite. Other seeds "
             "are unaffected. Check the rewards and observations for NaN, or lower learning_rate.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+
+
+def _warn_of_empty_masks(name: str, run: Run) -> None:
+    if np.any(run.metrics.get(metrics.NO_LEGAL_ACTION, 0) > 0):
+        warnings.warn(
+            f"{name} met states with no legal action, and played a forbidden one there; see "
+            f"metrics[{metrics.NO_LEGAL_ACTION!r}]. Make legal_actions allow an option of every choice, such as "
+            "doing nothing, or terminate the episode on entering such a state.",
             RuntimeWarning,
             stacklevel=4,
         )

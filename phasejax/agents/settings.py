@@ -30,6 +30,7 @@ _DEFAULTS = {
     "epochs": 10,
     "normalize_obs": False,
     "normalize_reward": False,
+    "precision": "float32",
     "stagger": False,
     "learning_rate": 3e-4,
     "gamma": 0.99,
@@ -60,6 +61,7 @@ class PPO(Frozen):
         num_envs, rollout_steps: each learner steps this many environments this far between updates.
         minibatch_size, epochs: an update passes over the rollout this often, in minibatches that divide it.
         normalize_obs, normalize_reward: running normalisers, as in Stable-Baselines3's VecNormalize.
+        precision: "bfloat16" trains with the hidden layers in 16 bits, to move less memory on an accelerator.
         stagger: spread a learner's environments over the cycle, instead of starting all in its first phase.
         target_kl: an update stops once the policy has moved 1.5 times this far. None turns the stop off.
 
@@ -73,6 +75,7 @@ class PPO(Frozen):
     epochs: int = static(default=_UNNAMED)
     normalize_obs: bool = static(default=_UNNAMED)
     normalize_reward: bool = static(default=_UNNAMED)
+    precision: str = static(default=_UNNAMED)
     stagger: bool = _UNNAMED
     learning_rate: float = _UNNAMED
     gamma: float = _UNNAMED
@@ -128,6 +131,8 @@ def layer_widths(hidden: Sequence[int]) -> tuple[int, ...]:
 def _checked(name: str, value: Any) -> Any:
     if name == "hidden":
         return layer_widths(value)
+    if name == "precision":
+        return checks.choice(name, value, ("float32", "bfloat16"))
     if isinstance(value, jax.core.Tracer) and name in {*_RANGES, "stagger"}:
         return value
     if name in _RANGES:

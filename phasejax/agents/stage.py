@@ -14,6 +14,7 @@ from phasejax.agents.players import each
 from phasejax.agents.rollout import Actors, Experience, Seat, rollout, start_actors
 from phasejax.agents.settings import PPO
 from phasejax.agents.update import Scalars, Weights, loss, update
+from phasejax.core import randomness
 from phasejax.core.devices import across
 from phasejax.core.environment import Environment, TimeStep
 from phasejax.core.pytree import Frozen, static
@@ -113,7 +114,7 @@ class Stage(Frozen):
         return Learner(weights=start(self._player_keys(init_key), actors.seats), actors=actors, member=member)
 
     def play_and_learn(self, key: PRNGKeyArray, learner: Learner) -> tuple[Learner, metrics.Shares, TimeStep]:
-        rollout_key, shuffle_key = jax.random.split(key)
+        rollout_key, shuffle_key = randomness.split(key)
         actors, experience, results = rollout(
             self.network, self.ppo, self.view(learner), learner.weights.params, learner.actors, rollout_key
         )
@@ -121,7 +122,7 @@ class Stage(Frozen):
         def learn(key: PRNGKeyArray, weights: Weights, experience: Experience, seat: Seat) -> Any:
             weights, diagnostics = self.descend(key, weights, self.batch(weights.params, experience, seat))
             return weights, metrics.of_update(
-                experience, diagnostics, counts_violations="unsafe" in results.info
+                self.network.space, experience, diagnostics, counts_violations="unsafe" in results.info
             )
 
         arguments = self._player_keys(shuffle_key), learner.weights, experience, actors.seats
@@ -134,7 +135,7 @@ class Stage(Frozen):
         return update(self.gradient, self.ppo, weights, batch, minibatches)
 
     def _player_keys(self, key: PRNGKeyArray) -> PRNGKeyArray:
-        keys = jax.random.split(key, self.network.players or 1)
+        keys = randomness.split(key, self.network.players or 1)
         return keys[0] if self.network.players is None else keys
 
 
@@ -154,7 +155,7 @@ def advance(stage: Stage, training: Training, target: Int[Array, ""]) -> Trainin
     """Update until `target` updates are done. How a stage is cut into such calls changes nothing."""
 
     def iterate(training: Training) -> Training:
-        key = jax.random.fold_in(to_key(training.stream), training.done)
+        key = randomness.fold_in(to_key(training.stream), training.done)
         learner, shares = _iterate(stage, key, training.learner)
         totals = metrics.add(training.totals, shares, training.done, stage.updates)
         return training.replace(learner=learner, done=training.done + 1, totals=totals)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +13,13 @@ from phasejax.agents import distributions
 from phasejax.agents.advantages import Batch
 from phasejax.agents.network import Network, Params
 from phasejax.agents.settings import PPO
+from phasejax.core import devices, loops
 from phasejax.core.pytree import Frozen, select, take
 
 KL_STOP_FACTOR = 1.5
 DIAGNOSTICS = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction")
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-5
+LARGEST_JOINED = 2**14
 
 Scalars = dict[str, Float[Array, ""]]
 
@@ -36,8 +39,11 @@ class Weights(Frozen):
         return cls(params=params, mean=zeros, square=zeros, steps=jnp.int32(0), head_steps=head_steps)
 
 
-def normalised(advantage: Float[Array, " samples"]) -> Float[Array, " samples"]:
-    return (advantage - advantage.mean()) / (advantage.std(ddof=1) + 1e-8)
+def normalised(batch: Batch) -> Batch:
+    """With the advantages of each minibatch, along the last axis, at mean 0 and deviation 1."""
+    centred = batch.advantage - batch.advantage.mean(-1, keepdims=True)
+    variance = jnp.square(centred).sum(-1, keepdims=True) / (centred.shape[-1] - 1)
+    return batch.replace(advantage=centred / (jnp.sqrt(variance) + 1e-8))
 
 
 def loss(
@@ -51,32 +57,37 @@ def loss(
 ) -> tuple[Float[Array, ""], Scalars]:
     """−min(ρA, clip(ρ)A) + value_coef · (V − target)² − entropy_coef · H, averaged over the minibatch.
 
-    With `shares`, it is their weighted sum over part of a minibatch whose advantages are already normalised.
+    The advantages are already `normalised`. With `shares`, it is a weighted sum over part of a minibatch.
     With `neglect_coef`, it gains that multiple of `distributions.neglect`.
     """
 
-    def mean(values: Array) -> Float[Array, ""]:
-        return values.mean(dtype=jnp.float32) if shares is None else (shares * values).sum()
-
-    outputs = network.actor(params, batch.features, batch.phase)
+    outputs = network.actor(params, batch.features, batch.phase, ppo.precision)
     log_prob, entropy = distributions.log_prob_and_entropy(
         network.space, outputs, params.get("log_std"), batch.mask, batch.action
     )
-    advantage = normalised(batch.advantage) if shares is None else batch.advantage
     log_ratio = log_prob - batch.log_prob
     ratio = jnp.exp(log_ratio)
     clipped = jnp.clip(ratio, 1 - ppo.clip_range, 1 + ppo.clip_range)
-    terms = {
-        "policy_loss": -mean(jnp.minimum(advantage * ratio, advantage * clipped)),
-        "value_loss": mean(jnp.square(network.critic(params, batch.features) - batch.value_target)),
-        "entropy": mean(entropy),
-        "approx_kl": mean(ratio - 1 - log_ratio),
-        "clip_fraction": mean(ratio != clipped),
-    }
-    total = terms["policy_loss"] + ppo.value_coef * terms["value_loss"] - ppo.entropy_coef * terms["entropy"]
+    gain, capped = batch.advantage * ratio, jax.lax.stop_gradient(batch.advantage * clipped)
+    policy_loss = -jnp.where(
+        capped < gain, capped, gain
+    )  # The derivatives of min and clip cost four kernels.
+    value_loss = jnp.square(network.critic(params, batch.features, ppo.precision) - batch.value_target)
+    total = policy_loss + ppo.value_coef * value_loss - ppo.entropy_coef * entropy
     if neglect_coef is not None:
-        total += neglect_coef * mean(distributions.neglect(network.space, outputs, batch.mask))
-    return total, terms
+        total += neglect_coef * distributions.neglect(network.space, outputs, batch.mask)
+    terms = jnp.stack(
+        [policy_loss, value_loss, entropy, ratio - 1 - log_ratio, ratio != clipped], dtype=jnp.float32
+    )
+    weights = jnp.float32(1 / len(total)) if shares is None else shares
+    return (weights * total).sum(), dict(zip(DIAGNOSTICS, (weights * terms).sum(1), strict=True))
+
+
+class _Descent(Frozen):
+    weights: Weights
+    tried: Int[Array, ""]
+    stopped: Bool[Array, ""]
+    sums: Float[Array, " diagnostics"]
 
 
 def update(
@@ -86,28 +97,55 @@ def update(
     batch: Batch,
     minibatches: Int[Array, "steps size"],
 ) -> tuple[Weights, Scalars]:
-    """One gradient step for each row of `minibatches`, until the KL stop fires. Also the mean diagnostics."""
-    Carry = tuple[Weights, Int[Array, ""], Bool[Array, ""], Scalars]
+    """One gradient step for each row of `minibatches`, until the KL stop fires. Also the mean diagnostics.
+
+    A stopped learner's steps move nothing, so an accelerator need ask only once an epoch whether to go on.
+    """
+    steps, size = minibatches.shape
     heads = len(weights.params["heads"]["bias"])
     kl_limit = jnp.inf if ppo.target_kl is None else KL_STOP_FACTOR * ppo.target_kl
+    epoch = math.gcd(steps, len(batch.phase) // size)
 
-    def step(carry: Carry) -> Carry:
-        weights, tried, _, sums = carry
-        minibatch = take(batch, minibatches[tried])
-        gradient, terms = gradient_of(weights.params, minibatch)
-        stop = terms["approx_kl"] > kl_limit
-        present = (minibatch.phase[:, None] == jnp.arange(heads)).any(0) | (heads == 1)
-        weights = _adam(ppo, weights, gradient, ~stop, present & ~stop)
-        return weights, tried + 1, stop, jax.tree.map(jnp.add, sums, terms)
+    def step(descent: _Descent, minibatch: Batch) -> _Descent:
+        gradient, terms = gradient_of(descent.weights.params, minibatch)
+        stopped = descent.stopped | (terms["approx_kl"] > kl_limit)
+        present = (minibatch.phase[:, None] == jnp.arange(heads)).any(0) if heads > 1 else jnp.ones(1, bool)
+        return _Descent(
+            weights=_adam(ppo, descent.weights, gradient, ~stopped, present & ~stopped),
+            tried=descent.tried + ~descent.stopped,
+            stopped=stopped,
+            sums=descent.sums
+            + jnp.where(descent.stopped, 0, jnp.stack([terms[name] for name in DIAGNOSTICS])),
+        )
 
-    def goes_on(carry: Carry) -> Bool[Array, ""]:
-        _, tried, stopped, _ = carry
-        return (tried < len(minibatches)) & ~stopped
+    def one_epoch(carry: tuple[Int[Array, ""], _Descent]) -> tuple[Int[Array, ""], _Descent]:
+        at, descent = carry
+        samples = take(batch, jax.lax.dynamic_slice_in_dim(minibatches, at, epoch))
+        samples = normalised(samples) if isinstance(samples, Batch) else samples
+        if not devices.on_cpu():
+            return at + epoch, jax.lax.scan(lambda old, item: (step(old, item), None), descent, samples)[0]
+        return jax.lax.while_loop(
+            lambda carry: goes_on(carry, at + epoch),
+            lambda carry: (carry[0] + 1, step(carry[1], take(samples, carry[0] - at))),
+            carry,
+        )
 
-    start = weights, jnp.int32(0), jnp.array(False), dict.fromkeys(DIAGNOSTICS, jnp.float32(0))
-    weights, tried, stopped, sums = jax.lax.while_loop(goes_on, step, start)
-    means = {name: total / tried for name, total in sums.items()}
-    return weights, means | {"update_share": (tried - stopped).astype(jnp.float32) / len(minibatches)}
+    def goes_on(carry: tuple[Int[Array, ""], _Descent], end: Any = steps) -> Bool[Array, ""]:
+        return (carry[0] < end) & loops.anywhere(~carry[1].stopped)
+
+    zeros = jnp.zeros(len(DIAGNOSTICS), jnp.float32)
+    start = _Descent(weights=weights, tried=jnp.int32(0), stopped=jnp.array(False), sums=zeros)
+    _, end = jax.lax.while_loop(goes_on, one_epoch, (jnp.int32(0), start))
+    means = dict(zip(DIAGNOSTICS, end.sums / end.tried, strict=True))
+    return end.weights, means | {"update_share": (end.tried - end.stopped).astype(jnp.float32) / steps}
+
+
+def _norm(gradient: Params) -> Float[Array, ""]:
+    """The small arrays are put end to end, as each sum is a kernel of its own."""
+    leaves = [leaf.ravel() for leaf in jax.tree.leaves(gradient)]
+    small = jnp.concatenate([leaf for leaf in leaves if len(leaf) <= LARGEST_JOINED])
+    parts = [small, *(leaf for leaf in leaves if len(leaf) > LARGEST_JOINED)]
+    return jnp.sqrt(sum(jnp.vdot(part, part, precision="highest") for part in parts))
 
 
 def _adam(
@@ -117,7 +155,7 @@ def _adam(
 
     The step reads the new moments alone, so XLA updates every array in place; `optax.adam` costs two copies.
     """
-    shrink = jnp.minimum(1, ppo.max_grad_norm / (optax.tree.norm(gradient) + 1e-6))
+    shrink = jnp.minimum(1, ppo.max_grad_norm / (_norm(gradient) + 1e-6))
     gradient = optax.tree.scale(shrink, gradient)
     steps = jnp.where(moves, optax.safe_increment(weights.steps), weights.steps)
     head_steps = jnp.where(heads_move, optax.safe_increment(weights.head_steps), weights.head_steps)

@@ -10,13 +10,16 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from phasejax.core import compilation
 
 MEMORY_SHARE = 0.8
 _AXIS = "items"
@@ -32,7 +35,8 @@ def local_devices() -> tuple[Any, ...]:
 
 
 def on_cpu() -> bool:
-    return local_devices()[0].platform == "cpu"
+    """Whether programs take the form that suits a CPU. Every choice of form is made through this."""
+    return local_devices()[0].platform == "cpu" and os.environ.get("PHASEJAX_ACCELERATOR_FORM") != "1"
 
 
 def cores() -> int:
@@ -52,12 +56,12 @@ def across(function: Callable[..., Tree], *trees: Tree) -> Tree:
 
 
 def to_host(tree: Tree) -> Tree:
-    """NumPy leaves. Python numbers get fixed types, as weak ones would compile everything twice."""
-    return jax.tree.map(lambda leaf: np.asarray(leaf, _SCALAR_TYPES.get(type(leaf))), tree)
+    """NumPy leaves, or typed keys. Python numbers get fixed types, as weak ones would compile all twice."""
+    return _on_data(lambda leaf: np.asarray(leaf, _SCALAR_TYPES.get(type(leaf))), tree)
 
 
 def stack(trees: Sequence[Tree]) -> Tree:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+    return _on_data(lambda *leaves: np.stack(leaves), *trees)
 
 
 def unstack(tree: Tree) -> list[Tree]:
@@ -73,22 +77,35 @@ def signature(tree: Tree) -> Any:
 
 @dataclass(frozen=True)
 class Batch:
-    """Items that one call of `compiled` serves, repeated where need be to fill `size` places."""
+    """Items that `compiled` serves, `size` in a call."""
 
     rows: list[int]
     size: int
     compiled: Any
     sharding: NamedSharding
 
+    def split(self) -> list["Batch"]:
+        """A batch for each call."""
+        return [
+            replace(self, rows=self.rows[at : at + self.size]) for at in range(0, len(self.rows), self.size)
+        ]
+
     def put(self, items: Sequence[Tree]) -> Tree:
-        return jax.device_put(stack([items[row] for row in np.resize(self.rows, self.size)]), self.sharding)
-
-    def get(self, result: Tree) -> dict[int, Tree]:
-        return dict(zip(self.rows, unstack(result), strict=False))
+        """On the devices, repeated where need be to fill every place."""
+        return jax.device_put(stack([items[at % len(items)] for at in range(self.size)]), self.sharding)
 
 
-def batches(function: Callable[..., Tree], items: Sequence[tuple[Tree, ...]]) -> list[Batch]:
-    """Compile `function` for this host's share of `items`, each a tuple of its arguments on the host."""
+def programs(
+    function: Callable[..., Tree],
+    items: Sequence[tuple[Tree, ...]],
+    *,
+    loads: Sequence[int] | None = None,
+    brief: bool = False,
+) -> list[Batch]:
+    """Compile `function` for this host's share of `items`, each a tuple of its arguments on the host.
+
+    With `loads`, a call has only the places that it takes to do all items in the time of the longest.
+    """
     groups = defaultdict(list)
     for row in range(jax.process_index(), len(items), jax.process_count()):
         groups[signature(items[row])].append(row)
@@ -99,50 +116,88 @@ def batches(function: Callable[..., Tree], items: Sequence[tuple[Tree, ...]]) ->
         def place(leaf: np.ndarray) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct((size, *leaf.shape), leaf.dtype, sharding=sharding)
 
-        return _mapped(function, sharding).lower(*jax.tree.map(place, items[rows[0]]))
+        return _mapped(function, sharding, brief).lower(*jax.tree.map(place, items[rows[0]]))
 
     def rounded(count: float) -> int:
         return math.ceil(count / len(devices)) * len(devices)
 
-    sizes = [1 if _one_at_a_time() else rounded(len(rows)) for rows in groups.values()]
+    def places(rows: list[int]) -> int:
+        work = [1 if loads is None else loads[row] for row in rows]
+        return 1 if _one_at_a_time() else rounded(sum(work) / max(work))
+
     found = []
-    with ThreadPoolExecutor(cores()) as pool:
+    with compilation.persistent_cache(), ThreadPoolExecutor(cores()) as pool:
         # Tracing stays in the caller's thread, where its JAX settings hold.
-        pending = [pool.submit(lower(*group).compile) for group in zip(groups.values(), sizes, strict=True)]
-        for rows, size, future in zip(groups.values(), sizes, pending, strict=True):
-            compiled = future.result()
+        pending = [pool.submit(lower(rows, places(rows)).compile) for rows in groups.values()]
+        for rows, future in zip(groups.values(), pending, strict=True):
+            size, compiled = places(rows), future.result()
             while size > len(devices) and (excess := _bytes_needed(compiled) / _bytes_free(devices[0])) > 1:
                 size = min(size - len(devices), rounded(size / math.ceil(excess)))
                 compiled = lower(rows, size).compile()
-            found += [
-                Batch(rows[at : at + size], size, compiled, sharding) for at in range(0, len(rows), size)
-            ]
+            found.append(Batch(rows, size, compiled, sharding))
     return found
 
 
-def run_each(function: Callable[..., Tree], items: Sequence[tuple[Tree, ...]]) -> list[Tree]:
+def batches(
+    function: Callable[..., Tree], items: Sequence[tuple[Tree, ...]], *, brief: bool = False
+) -> list[Batch]:
+    """The calls that do `function` for this host's share of `items`."""
+    return [batch for program in programs(function, items, brief=brief) for batch in program.split()]
+
+
+def run_each(
+    function: Callable[..., Tree], items: Sequence[tuple[Tree, ...]], *, brief: bool = False
+) -> list[Tree]:
     """`function(*item)` for every item, on the host."""
     items = [to_host(item) for item in items]
+
+    def run(batch: Batch) -> dict[int, Tree]:
+        result = batch.compiled(*batch.put([items[row] for row in batch.rows]))
+        return dict(zip(batch.rows, unstack(result), strict=False))
+
     results: dict[int, Tree] = {}
     with ThreadPoolExecutor(workers()) as pool:
-        for part in pool.map(
-            lambda batch: batch.get(batch.compiled(*batch.put(items))), batches(function, items)
-        ):
+        for part in pool.map(run, batches(function, items, brief=brief)):
             results |= part
     return gather(results, len(items), lambda row: jax.eval_shape(function, *items[row]))
 
 
 def gather(mine: dict[int, Tree], count: int, shape_of: Callable[[int], Tree]) -> list[Tree]:
     """Every host's results, on every host."""
-    hosts = jax.process_count()
 
     def shared(row: int) -> Tree:
-        if row in mine:
-            return to_host(multihost_utils.broadcast_one_to_all(mine[row], is_source=True))
-        blank = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shape_of(row))
-        return to_host(multihost_utils.broadcast_one_to_all(blank, is_source=False))
+        tree = mine[row] if row in mine else jax.tree.map(_blank, shape_of(row))
+        leaves, structure = jax.tree.flatten(tree)
+        data = [np.asarray(jax.random.key_data(leaf)) if _is_key(leaf) else leaf for leaf in leaves]
+        sent = multihost_utils.broadcast_one_to_all(data, is_source=row in mine)
+        return jax.tree.unflatten(structure, map(_like, leaves, map(np.asarray, sent)))
 
-    return [mine[row] if hosts == 1 else shared(row) for row in range(count)]
+    return [mine[row] if jax.process_count() == 1 else shared(row) for row in range(count)]
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) and jnp.issubdtype(
+        leaf.dtype, jax.dtypes.prng_key
+    )
+
+
+def _like(leaf: Any, data: np.ndarray) -> Any:
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else data
+
+
+def _blank(leaf: Any) -> Any:
+    return (jnp if _is_key(leaf) else np).zeros(leaf.shape, leaf.dtype)
+
+
+def _on_data(function: Callable[..., np.ndarray], *trees: Tree) -> Tree:
+    """NumPy has no typed keys, so `function` gets a key's data."""
+
+    def apply(*leaves: Any) -> Any:
+        return _like(
+            leaves[0], function(*(map(jax.random.key_data, leaves) if _is_key(leaves[0]) else leaves))
+        )
+
+    return jax.tree.map(apply, *trees)
 
 
 def _one_at_a_time() -> bool:
@@ -150,14 +205,13 @@ def _one_at_a_time() -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _mapped(function: Callable[..., Tree], sharding: NamedSharding) -> Any:
-    mapped = functools.partial(across, function)
+def _mapped(function: Callable[..., Tree], sharding: NamedSharding, brief: bool) -> Any:
+    mapped: Callable[..., Tree] = functools.partial(across, function)
+    options = compilation.options(sharding.mesh.devices.flat[0].platform, brief=brief)
     if sharding.mesh.size > 1:
         spec = sharding.spec
-        return jax.jit(
-            jax.shard_map(mapped, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
-        )
-    return jax.jit(mapped, out_shardings=sharding)
+        mapped = jax.shard_map(mapped, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
+    return jax.jit(mapped, out_shardings=sharding, compiler_options=options)
 
 
 def _bytes_needed(compiled: Any) -> int:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from phasejax.core import checks, mistakes
+from phasejax.core import checks, mistakes, randomness
 from phasejax.core.pytree import Frozen, select
 from phasejax.core.schedule import MAX_STEPS, Schedule
 from phasejax.core.spaces import Box, Space
@@ -151,7 +151,7 @@ class Environment(Frozen):
         self, key: PRNGKeyArray, *, offset: Float[ArrayLike, ""] | None = None
     ) -> tuple[State, TimeStep]:
         """Start an episode. `offset` in [0, 1) skips that share of its first cycle."""
-        initial_key, block_key, observe_key = jax.random.split(key, 3)
+        initial_key, block_key, observe_key = randomness.split(key, 3)
         state = self._first_position(block_key, offset)
         phase = self.schedule.order[state.block]
         state = state.replace(physical=jax.tree.map(_strong, self.initial(initial_key, phase)))
@@ -165,7 +165,7 @@ class Environment(Frozen):
     @mistakes.explained()
     def step(self, key: PRNGKeyArray, state: State, action: ArrayLike) -> tuple[State, TimeStep]:
         """Take one step. After a termination or a truncation, the caller resets."""
-        transition_key, boundary_key, observe_key = jax.random.split(key, 3)
+        transition_key, boundary_key, observe_key = randomness.split(key, 3)
         schedule = self.schedule
         outcome = self.transition(
             transition_key, state.physical, jnp.asarray(action), schedule.order[state.block]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from phasejax.core import checks
+from phasejax.core import checks, randomness
 from phasejax.core.environment import Environment, Outcome, State, TimeStep
 from phasejax.core.phase_graph import PhaseGraph, check_rules
 from phasejax.core.pytree import Frozen, select, static
@@ -228,7 +228,7 @@ class PhaseGridWorld(Environment):
         return Discrete(len(MOVES))
 
     def initial(self, key: PRNGKeyArray, phase: Int[Array, ""]) -> Walker:
-        index = jax.random.uniform(key, (), jnp.float32) * self.spawn_counts[phase]
+        index = jax.random.uniform(randomness.inline(key), (), jnp.float32) * self.spawn_counts[phase]
         y, x = jnp.divmod(self.spawns[phase, index.astype(jnp.int32)], self.walls.shape[2])
         return Walker(x=x, y=y, resting=jnp.array(False))
 
@@ -237,7 +237,7 @@ class PhaseGridWorld(Environment):
     ) -> Outcome:
         _, height, width = self.walls.shape
         if self.slip is not None:
-            key, slip_key, direction_key = jax.random.split(key, 3)
+            key, slip_key, direction_key = randomness.split(key, 3)
             # One float32 draw would make no slip rarer than 1e-7.
             slips = jax.random.bernoulli(slip_key, jnp.float32(self.slip), mode="high")
             action = jnp.where(slips, jax.random.randint(direction_key, (), 0, len(MOVES), jnp.int32), action)
@@ -275,7 +275,9 @@ class PhaseGridWorld(Environment):
         _, height, width = self.walls.shape
         half_sides = np.maximum([width - 1, height - 1], 1).astype(np.float32) / 2
         position = jnp.stack([physical.x, physical.y]) / half_sides - 1
-        return jnp.concatenate([position, jax.random.uniform(key, (self.distractors,), jnp.float32, -1, 1)])
+        return jnp.concatenate(
+            [position, jax.random.uniform(randomness.inline(key), (self.distractors,), jnp.float32, -1, 1)]
+        )
 
     def graph(self, *, unsafe: str | Sequence[str] | None = None) -> PhaseGraph:
         """The exact graph over the cell and the time in the cycle.

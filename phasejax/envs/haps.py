@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from phasejax.core import checks
+from phasejax.core import checks, devices, loops, randomness
 from phasejax.core.environment import Environment, Outcome
-from phasejax.core.pytree import Frozen, static
+from phasejax.core.pytree import Frozen, static, take
 from phasejax.core.schedule import Schedule
 from phasejax.core.spaces import MultiDiscrete
 from phasejax.envs import haps_demand
@@ -120,7 +120,7 @@ class HAPS(Environment):
         return MultiDiscrete((3,) * (3 * self.platforms))
 
     def initial(self, key: PRNGKeyArray, phase: Int[Array, ""]) -> Sky:
-        positions = jax.random.uniform(key, (self.platforms, 3), jnp.float32) * HIGHEST
+        positions = jax.random.uniform(randomness.inline(key), (self.platforms, 3), jnp.float32) * HIGHEST
         nowhere, nobody = jnp.zeros(self.slots, jnp.float32), jnp.zeros(self.platforms, jnp.int32)
         return Sky(
             positions=positions.at[:, 2].set(START_ALTITUDE),
@@ -150,13 +150,15 @@ class HAPS(Environment):
     ) -> Float[Array, " 5*platforms+2"]:
         users = jnp.maximum(_count(physical.user_steps_left > 0), 1)
         place = (physical.positions - LOWEST) / (HIGHEST - LOWEST)
-        platforms = jnp.column_stack([place, physical.served / users, physical.covered / users])
-        return jnp.append(platforms, jnp.stack([self.rates[phase].mean(), physical.interfered / users]))
+        own = place.T.ravel(), physical.served / users, physical.covered / users
+        entries = jnp.hstack([*own, self.rates[phase].mean(), physical.interfered / users])
+        by_platform = np.arange(5 * self.platforms).reshape(5, -1).T
+        return entries[np.append(by_platform, [-2, -1]) % len(entries)]
 
     def _admit_users(self, key: PRNGKeyArray, sky: Sky, phase: Int[Array, ""]) -> tuple[Sky, Int[Array, ""]]:
         """One Poisson total, split at random over the cells, has the law of a Poisson count in each cell."""
         room = self.arrival_counts.shape[1] - 1
-        draws = jax.random.uniform(key, (4 * room + 1,), jnp.float32)
+        draws = jax.random.uniform(randomness.inline(key), (4 * room + 1,), jnp.float32)
         arriving = _count(draws[-1] >= self.arrival_counts[phase])
         which, along_x, along_y, patience = draws[:-1].reshape(4, room)
         cell = _count(which[:, None] >= self.arrival_cells[phase])
@@ -165,12 +167,12 @@ class HAPS(Environment):
         x, y = CELL * (cell // haps_demand.GRID + along_x), CELL * (cell % haps_demand.GRID + along_y)
 
         empty = sky.user_steps_left == 0
-        rank = jnp.cumsum(empty, dtype=jnp.int32) - 1
+        rank = loops.running_count(empty) - 1
         admitted = jnp.minimum(jnp.minimum(arriving, room), rank[-1] + 1)
         filled = empty & (rank < admitted)
-        # A product, as XLA would fuse the draws into a gather and compute them again for every slot.
-        newcomer = jax.nn.one_hot(rank, room, dtype=jnp.float32, axis=0)
-        x, y, stay = jnp.matmul(jnp.stack([x, y, stay]), newcomer, precision="highest")
+        # A CPU would otherwise make the draws again for every slot. An accelerator may, and saves a kernel.
+        drawn = jax.lax.optimization_barrier((x, y, stay)) if devices.on_cpu() else (x, y, stay)
+        x, y, stay = take(drawn, jnp.clip(rank, 0, room - 1))
         sky = sky.replace(
             user_x=jnp.where(filled, x, sky.user_x),
             user_y=jnp.where(filled, y, sky.user_y),
@@ -192,24 +194,31 @@ class HAPS(Environment):
 def assign_users(distance: Float[Array, "platforms users"], capacity: int) -> Int[Array, " platforms"]:
     """Each platform's load when users in turn take the nearest one with room. Out of range is infinitely far.
 
-    All users choose at once. While a platform is over capacity, the first to fill closes to later users.
+    All users choose at once, and a platform that is over capacity closes to the users after its last. Each
+    round settles one more platform, and the last to fill has nowhere to send its surplus.
     """
-    platforms, users = jnp.indices(distance.shape, jnp.int32)
+    platforms = jnp.arange(len(distance))[:, None]
 
-    def choose(distance: Float[Array, "platforms users"]) -> Bool[Array, "platforms users"]:
+    def choices(distance: Float[Array, "platforms users"]) -> Bool[Array, "platforms users"]:
         nearest = distance.min(0)
         first = jnp.where(distance == nearest, platforms, len(distance)).min(0)
         return (platforms == first) & (nearest < jnp.inf)
 
-    def close_first_full(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        distance, _ = carry
-        first_refused = _count(jnp.cumsum(choose(distance), 1, jnp.int32) <= capacity)
-        closed = (platforms == first_refused.argmin()) & (users >= first_refused.min())
-        distance = jnp.where(closed, jnp.inf, distance)
-        return distance, _count(choose(distance))
+    def close(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        distance = jnp.where(loops.running_count(carry[1]) > capacity, jnp.inf, carry[0])
+        return distance, choices(distance)
 
-    start = distance, _count(choose(distance))
-    return jax.lax.while_loop(lambda carry: carry[1].max() > capacity, close_first_full, start)[1]
+    def crowded(carry: tuple[Array, Array]) -> Bool[Array, ""]:
+        return loops.anywhere(_count(carry[1]) > capacity)
+
+    carry = distance, choices(distance)
+    if devices.on_cpu():
+        carry = jax.lax.while_loop(crowded, close, carry)
+    else:
+        carry = jax.lax.fori_loop(
+            1, len(distance), lambda _, old: close(old), carry, unroll=len(distance) < 5
+        )
+    return jnp.minimum(_count(carry[1]), capacity)
 
 
 def _count(flags: Bool[Array, "*batch items"]) -> Int[Array, "*batch"]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from phasejax.core import checks
+from phasejax.core import checks, randomness
 from phasejax.core.environment import Environment, Outcome
 from phasejax.core.pytree import Frozen
 from phasejax.core.schedule import Schedule
@@ -72,7 +72,7 @@ class PhasePendulum(Environment):
         return Box(-MAX_TORQUE, MAX_TORQUE)
 
     def initial(self, key: PRNGKeyArray, phase: Int[Array, ""]) -> Swing:
-        angle, velocity = jax.random.uniform(key, (2,), jnp.float32, -1, 1)
+        angle, velocity = jax.random.uniform(randomness.inline(key), (2,), jnp.float32, -1, 1)
         return Swing(angle=jnp.pi * angle, velocity=velocity)
 
     def transition(

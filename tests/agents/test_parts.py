@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 import phasejax as pj
+from phasejax.agents import heads
 from phasejax.agents.advantages import Batch
 from phasejax.agents.layers import orthogonal
 from phasejax.agents.minibatches import shuffled_minibatches
@@ -12,7 +13,7 @@ from phasejax.agents.normalizer import Moments
 from phasejax.agents.plans import plan
 from phasejax.agents.rollout import rollout
 from phasejax.agents.update import Weights, update
-from tests.probes import ppo, probe
+from tests.probes import assert_same, ppo, probe
 
 
 def stage_of(env, architecture, **settings):
@@ -115,6 +116,38 @@ def test_running_moments_match_float64_and_still_move_after_a_long_run():
     late = absorb(moments.replace(batches=jnp.int32(2**25)), data + 10)
     np.testing.assert_allclose(late.mean.value - moments.mean.value, 10 * 2000 / 2**25, rtol=0.02)
     assert absorb(moments.replace(batches=jnp.int32(2**31 - 2)), data).batches == 2**31 - 1
+
+
+@pytest.mark.parametrize(("mean", "deviation"), [(0, 1), (1000, 0.5), (0, 1e-2)])
+def test_moments_of_a_whole_rollout_match_float64_at_every_step(mean, deviation):
+    data = np.random.default_rng(0).normal(mean, deviation, (3, 200, 8)).astype(np.float32)
+    moments, found = Moments.start(()), []
+    for part in data:
+        moments, variances = jax.jit(Moments.update_in_turn)(moments, part)
+        found += variances.tolist()
+    # The prior is 1e-4 of a sample, with mean 0 and variance 1.
+    samples, counts = data.reshape(-1, 8).astype(float), 1e-4 + 8 * np.arange(1, 601)
+    means = samples.sum(1).cumsum() / counts
+    np.testing.assert_allclose(found, (1e-4 + (samples**2).sum(1).cumsum()) / counts - means**2, rtol=2e-3)
+    assert (moments.batches, moments.mean.value) == (600, pytest.approx(means[-1], abs=1e-6 * (1 + mean)))
+
+
+@pytest.mark.parametrize("phases", [[3], [0, 7], range(8)])
+@pytest.mark.parametrize("size", [5, 100])
+def test_each_sample_gets_its_own_head_and_so_does_its_derivative(phases, size):
+    rng = np.random.default_rng(0)
+    layers = {"kernel": np.float32(rng.normal(size=(8, 6, 9))), "bias": np.float32(rng.normal(size=(8, 9)))}
+    inputs = layers, np.float32(rng.normal(size=(size, 6))), rng.choice(phases, size)
+    assert_same(derivatives(heads.apply, *inputs), derivatives(head_by_head, *inputs), atol=1e-4)
+
+
+def head_by_head(layers, hidden, phase):
+    return (hidden[:, :, None] * layers["kernel"][phase]).sum(1) + layers["bias"][phase]
+
+
+@jax.jit(static_argnums=0)
+def derivatives(apply, *inputs):
+    return jax.value_and_grad(lambda *inputs: jnp.sin(apply(*inputs)).sum(), (0, 1))(*inputs)
 
 
 @pytest.mark.parametrize(("count", "size"), [(8, 256), (3, 10), (1, 6)])

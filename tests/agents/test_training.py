@@ -43,10 +43,16 @@ def test_a_masked_action_is_never_taken_and_one_legal_action_leaves_the_ratio_at
     env = probe(legal=(False, False, True))
     run = train(env)
     assert not run.diverged.any()
-    for name in ("info/illegal", "approx_kl", "clip_fraction", "entropy"):
+    for name in ("info/illegal", "approx_kl", "clip_fraction", "entropy", "no_legal_action"):
         np.testing.assert_array_equal(run.metrics[name], 0)
     assert pj.evaluate(env, run.policy, stochastic=True).info["illegal"].sum() == 0
     assert run.policy[0].act([0, 0], phase=0, clock=0, action_mask=[False, True, False]) == 1
+
+
+def test_a_state_with_no_legal_action_is_reported():
+    with pytest.warns(RuntimeWarning, match="no legal action.*legal_actions"):
+        run = train(probe(legal=(False, False, False)))
+    np.testing.assert_array_equal(run.metrics["no_legal_action"], 1)
 
 
 def test_a_seed_does_not_depend_on_its_neighbours_or_on_evaluations():
@@ -148,6 +154,17 @@ def test_learners_are_split_into_batches_that_fit(monkeypatch):
     assert [result[-1] for result in devices.run_each(jnp.cumsum, items)] == [1000 * row for row in range(7)]
 
 
+def test_bfloat16_learns_close_to_float32_and_keeps_float32_weights():
+    options = {"updates": 30, "seeds": 1}
+    exact, rounded = (
+        train(settings=ppo(hidden=(16, 16), precision=p), **options) for p in ("float32", "bfloat16")
+    )
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(rounded.policy.params)} == {"float32"}
+    first = [run.metrics["value_loss"][0, 0] for run in (exact, rounded)]
+    assert 0 < abs(first[1] / first[0] - 1) < 0.02
+    np.testing.assert_array_equal(pj.evaluate(probe(), rounded.policy).reward_per_step, 1)
+
+
 class Residual(nn.Module):
     width: int
 
@@ -176,6 +193,8 @@ def test_a_users_own_body_trains_and_is_passed_to_load_again(tmp_path):
         (lambda: train(settings=ppo(minibatch_size=48)), "does not divide.*try 64"),
         (lambda: pj.PPO(learning_rate=float("nan")), "learning_rate must be a finite number"),
         (lambda: pj.PPO(gama=0.9), "Did you mean 'gamma'"),
+        (lambda: pj.PPO(precision="float16"), "precision.*bfloat16"),
+        (lambda: train(None, pj.Shared(body=Residual(8)), settings=ppo(precision="bfloat16")), "own body"),
         (lambda: pj.PPO(hidden=64), r"such as \(64, 64\)"),
         (lambda: train(architecture="multipolcy"), "Did you mean 'multipolicy'"),
         (lambda: train(architecture=pj.Shared), r"must be Shared\(\)"),
@@ -189,7 +208,7 @@ def test_a_users_own_body_trains_and_is_passed_to_load_again(tmp_path):
     ],
 )
 def test_bad_input_is_refused_before_anything_compiles(call, message, monkeypatch):
-    monkeypatch.setattr(devices, "batches", lambda *_: pytest.fail("compiled"))
+    monkeypatch.setattr(devices, "programs", lambda *_, **__: pytest.fail("compiled"))
     with pytest.raises((ValueError, TypeError), match=message):
         call()
 

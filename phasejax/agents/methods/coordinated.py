@@ -149,7 +149,9 @@ class Team(Exploring):
         last = ppo.rollout_steps - 1 - jnp.argmax(experience.ended[::-1], 0), jnp.arange(ppo.num_envs)
         successor = (block + 1) % schedule.blocks if schedule.periodic else block + 1
         entered = jnp.where(goes_on, successor, schedule.blocks)[last]
-        shares = metrics.of_update(experience, diagnostics, counts_violations="unsafe" in results.info)
+        shares = metrics.of_update(
+            network.space, experience, diagnostics, counts_violations="unsafe" in results.info
+        )
         return own.replace(weights=weights, actors=actors), entered, shares | metrics.of_info(results)
 
     def continuation(self, team: Learner, results: TimeStep, wanted: Bool[Array, "time envs"]) -> PerStep:

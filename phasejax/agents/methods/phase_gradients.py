@@ -9,29 +9,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from phasejax.agents.advantages import Batch
 from phasejax.agents.methods.combinations import Gram, Present, Vector
 from phasejax.agents.network import Network, Params
 from phasejax.agents.settings import PPO
-from phasejax.agents.update import DIAGNOSTICS, Scalars, loss, normalised
+from phasejax.agents.tiles import Tiles, lay_out
+from phasejax.agents.update import DIAGNOSTICS, Scalars, loss
 from phasejax.core import devices
-from phasejax.core.pytree import Frozen, take
+from phasejax.core.pytree import take
 
 WIDEST_TILE = 128
 FEW_PHASES = 4
 _EXACT = jax.lax.Precision.HIGHEST
-
-
-class Tiles(Frozen):
-    """The phases present are numbered in order as rows. Tiles past `used` are empty."""
-
-    samples: Int[Array, "tiles width"]
-    real: Bool[Array, "tiles width"]
-    row: Int[Array, " tiles"]
-    used: Int[Array, ""]
-    counts: Int[Array, " rows"]
 
 
 def combined_gradient(
@@ -42,12 +33,12 @@ def combined_gradient(
     Advantages are normalised, and the diagnostics averaged, over the whole minibatch.
     """
     size = len(minibatch.phase)
-    minibatch = minibatch.replace(advantage=normalised(minibatch.advantage))
     present = (minibatch.phase[:, None] == jnp.arange(network.phases)).any(0)
     row = (jnp.cumsum(present, dtype=jnp.int32) - 1)[minibatch.phase]
 
     def within(rows: int) -> tuple[Params, Scalars]:
-        tiles = lay_out(row, rows)
+        # Tiles a little wider than an even share, so that most rows need one.
+        tiles = lay_out(row, rows, min(size, WIDEST_TILE, 8 * -(-5 * size // (32 * rows))))
 
         def of_tile(tile: Int[Array, ""]) -> tuple[Params, Scalars]:
             part, shares = take(minibatch, tiles.samples[tile]), tiles.real[tile] / jnp.float32(size)
@@ -66,26 +57,6 @@ def combined_gradient(
         return within(most)
     return jax.lax.cond(
         present.sum() <= FEW_PHASES, *(functools.partial(within, n) for n in (FEW_PHASES, most))
-    )
-
-
-def lay_out(row: Int[Array, " samples"], rows: int) -> Tiles:
-    """Tiles a little wider than an even share, so that most rows need one. It counts, as sorting is slow."""
-    size = len(row)
-    width = min(size, WIDEST_TILE, 8 * -(-5 * size // (32 * rows)))
-    most = (size + rows * (width - 1)) // width
-    running = jnp.cumsum(row[:, None] == jnp.arange(rows), 0, jnp.int32)
-    counts, samples = running[-1], jnp.arange(size, dtype=jnp.int32)
-    needed = -(-counts // width)
-    ends = jnp.cumsum(needed, dtype=jnp.int32)
-    place = (ends - needed)[row] * width + running[samples, row] - 1
-    placed = jnp.full(most * width, -1, jnp.int32).at[place].set(samples).reshape(most, width)
-    return Tiles(
-        samples=jnp.maximum(placed, 0),
-        real=placed >= 0,
-        row=jnp.minimum((jnp.arange(most)[:, None] >= ends).sum(1, dtype=jnp.int32), rows - 1),
-        used=ends[-1],
-        counts=counts,
     )
 
 

@@ -11,9 +11,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from phasejax.agents.evaluation import Move, check_fit, evaluation_key, is_finite, play
+from phasejax.agents.padding import padded_policies
 from phasejax.agents.policy import Policy
 from phasejax.agents.run import Run
-from phasejax.core import checks, devices
+from phasejax.core import checks, devices, randomness
 from phasejax.core.environment import Environment, State, TimeStep, check_single_agent
 from phasejax.core.pytree import Frozen, select, take
 
@@ -150,8 +151,8 @@ def _single_blocks(
         stand_ins = policy.replace(params=params, obs_moments=moments)
 
     def one(block: Int[Array, ""], key: PRNGKeyArray, entry: Entries) -> Trace:
-        view, (reset_key, key) = env.fix_phase(schedule.order[block]), jax.random.split(key)
-        state, seen = select(fresh, jax.vmap(view.reset)(jax.random.split(reset_key, episodes)), entry)
+        view, (reset_key, key) = env.fix_phase(schedule.order[block]), randomness.split(key)
+        state, seen = select(fresh, jax.vmap(view.reset)(randomness.split(reset_key, episodes)), entry)
         zeros = jnp.zeros(episodes, jnp.int32)
         entry = (
             state.replace(block=zeros + block, clock=zeros, blocks_left=zeros + 1),
@@ -168,7 +169,7 @@ def _single_blocks(
         trace = play(view, stand_ins, key, note, start, episodes=episodes, stochastic=stochastic, entry=entry)
         return take(trace.replace(exits=None), 0).replace(exits=trace.exits)
 
-    keys = jax.random.split(evaluation_key(policy, draw), schedule.blocks)
+    keys = randomness.split(evaluation_key(policy, draw), schedule.blocks)
     trace = devices.across(one, jnp.arange(schedule.blocks, dtype=jnp.int32), keys, entries)
     return _finished(trace, policy, episodes)
 
@@ -202,7 +203,11 @@ def _program(function: Callable[..., Trace], *settings: Any) -> Any:
 
 
 def _run(groups: Sequence[Sequence[tuple]]) -> list[Trace]:
-    results = iter(devices.run_each(_call, [item for group in groups for item in group]))
+    """Each item is a program, an environment, a policy and any further arguments."""
+    items = [item for group in groups for item in group]
+    policies = padded_policies([item[1:3] for item in items])
+    padded = [(*item[:2], policy, *item[3:]) for item, policy in zip(items, policies, strict=True)]
+    results = iter(devices.run_each(_call, padded))
     return [devices.stack([next(results) for _ in group]) for group in groups]
 
 

@@ -10,6 +10,7 @@ import phasejax as pj
 from phasejax.agents.advantages import Batch
 from phasejax.agents.methods.phase_gradients import combined_gradient, lay_out
 from phasejax.agents.plans import plan
+from phasejax.agents.update import normalised
 from phasejax.core import devices
 from tests.agents.methods.relay import ROLLOUT, TINY, relay
 
@@ -25,7 +26,7 @@ def stage_and_params(architecture, phases):
 
 def minibatch(phase, phases):
     rng = np.random.default_rng(1)
-    return Batch(
+    batch = Batch(
         features=np.float32(rng.normal(size=(SIZE, phases + 4))),
         phase=np.int32(phase),
         mask=np.ones((SIZE, 3), bool),
@@ -34,6 +35,7 @@ def minibatch(phase, phases):
         advantage=np.float32(rng.normal(2, 3, SIZE)),
         value_target=np.float32(rng.normal(size=SIZE)),
     )
+    return normalised(batch)
 
 
 def flat(tree):
