@@ -8,7 +8,7 @@ from phasejax.agents import distributions
 from phasejax.agents.network import Network, Params
 from phasejax.agents.rollout import Experience, Seat
 from phasejax.agents.settings import PPO
-from phasejax.core import loops
+from phasejax.core import devices, loops
 from phasejax.core.pytree import Frozen
 
 PerStep = Float[Array, "time envs"]
@@ -25,12 +25,20 @@ class Batch(Frozen):
 
 
 def own_bootstrap(network: Network, params: Params, experience: Experience) -> PerStep:
-    """The critic's value of each final observation. Most rollouts reach no time limit, and skip it."""
+    """The critic's value of each final observation. A CPU visits only the few steps that have one."""
+    features, wanted = experience.final_features, experience.cut_short.any(1)
+    if not devices.on_cpu():
+        return network.critic(params, _samples(features)).reshape(experience.reward.shape)
 
-    def values() -> PerStep:
-        return network.critic(params, _samples(experience.final_features)).reshape(experience.reward.shape)
+    def visit(carry: tuple[PerStep, Bool[Array, " time"]]) -> tuple[PerStep, Bool[Array, " time"]]:
+        values, waiting = carry
+        time = waiting.argmax()
+        now = jnp.arange(len(waiting)) == time
+        return values.at[time].set(network.critic(params, features[time])), waiting & ~now
 
-    return loops.if_needed(experience.cut_short, values, jnp.zeros_like(experience.reward))
+    return jax.lax.while_loop(
+        lambda carry: carry[1].any(), visit, (jnp.zeros_like(experience.reward), wanted)
+    )[0]
 
 
 def to_batch(

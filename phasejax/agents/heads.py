@@ -36,9 +36,9 @@ def apply(layers: dict[str, Array], hidden: Hidden, phase: Int[Array, " batch"])
         return jnp.einsum("bw,bwo->bo", hidden, kernel[phase]) + bias[phase]
     tiles = lay_out(phase, heads, TILE)
     owner = jax.nn.one_hot(tiles.row, heads, dtype=jnp.float32)
-    kernels = product(owner, kernel.reshape(heads, -1)).reshape(-1, width, outputs)
+    kernels = product(owner, kernel.mT.reshape(heads, -1)).reshape(-1, outputs, width).mT
     tiled = _moved(hidden, tiles.samples.ravel(), tiles.place, None).reshape(-1, TILE, width)
-    results = jnp.einsum("tbw,two->tbo", tiled, kernels) + (owner @ bias)[:, None]
+    results = product(tiled, kernels) + (owner @ bias)[:, None]
     return _moved(results.reshape(-1, outputs), tiles.place, tiles.samples.ravel(), tiles.real.ravel())
 
 

@@ -11,6 +11,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from phasejax.core import devices
 
+Rows = Float[Array, "*stack batch n"]
+Kernel = Float[Array, "*stack n m"]
+
 
 class TanhLayers(nn.Module):
     widths: tuple[int, ...]
@@ -25,11 +28,13 @@ class TanhLayers(nn.Module):
             kernel, bias = _Weights(inputs.shape[1], width, name=f"layer{index}")()
             if index:
                 sums = product(inputs, kernel.astype(self.precision)) + bias.astype(self.precision)
+            elif devices.on_cpu():
+                sums = product(inputs, kernel) + bias
             else:
                 # As one more input, the bias and its derivative need no pass over the layer's outputs.
                 order = -1 if self.bias_first else 1
                 inputs = jnp.pad(inputs, ((0, 0), (0, 1)[::order]), constant_values=1)
-                sums = product(inputs, jnp.concatenate([kernel, bias[None]][::order]))
+                sums = inputs @ jnp.concatenate([kernel, bias[None]][::order])
             inputs = tanh(sums.astype(jnp.float32 if index + 1 == len(self.widths) else self.precision))
         return inputs
 
@@ -77,19 +82,22 @@ def _tanh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     return outputs, tangents[0] * (1 - outputs * outputs)
 
 
-def product(inputs: Float[Array, "batch n"], kernel: Float[Array, "n m"]) -> Float[Array, "batch m"]:
+def product(inputs: Rows, kernel: Kernel) -> Float[Array, "*stack batch m"]:
     return _cpu_product(inputs, kernel) if devices.on_cpu() else inputs @ kernel
 
 
 @jax.custom_vjp
-def _cpu_product(inputs: Float[Array, "batch n"], kernel: Float[Array, "n m"]) -> Float[Array, "batch m"]:
+def _cpu_product(inputs: Rows, kernel: Kernel) -> Float[Array, "*stack batch m"]:
     return inputs @ kernel
 
 
 def _product_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
-    # XLA's fast CPU kernel takes no transposed left side, so the transpose must stay a step of its own.
+    # XLA's fast CPU kernel takes no transposed left side, so the narrower side is turned in a step of its own.
     inputs, kernel = saved
-    return cotangent @ kernel.T, jax.lax.optimization_barrier(inputs.T) @ cotangent
+    apart = jax.lax.optimization_barrier
+    if cotangent.shape[-1] < inputs.shape[-1]:
+        return cotangent @ kernel.mT, apart(apart(cotangent.mT) @ inputs).mT
+    return cotangent @ kernel.mT, apart(inputs.mT) @ cotangent
 
 
 _cpu_product.defvjp(lambda inputs, kernel: (inputs @ kernel, (inputs, kernel)), _product_backward)

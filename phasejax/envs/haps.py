@@ -170,9 +170,12 @@ class HAPS(Environment):
         rank = loops.running_count(empty) - 1
         admitted = jnp.minimum(jnp.minimum(arriving, room), rank[-1] + 1)
         filled = empty & (rank < admitted)
-        # A CPU would otherwise make the draws again for every slot. An accelerator may, and saves a kernel.
-        drawn = jax.lax.optimization_barrier((x, y, stay)) if devices.on_cpu() else (x, y, stay)
-        x, y, stay = take(drawn, jnp.clip(rank, 0, room - 1))
+        if devices.on_cpu():
+            # A product, as XLA would fuse the draws into a gather and compute them again for every slot.
+            newcomer = jax.nn.one_hot(rank, room, dtype=jnp.float32, axis=0)
+            x, y, stay = jnp.matmul(jnp.stack([x, y, stay]), newcomer, precision="highest")
+        else:
+            x, y, stay = take((x, y, stay), jnp.clip(rank, 0, room - 1))
         sky = sky.replace(
             user_x=jnp.where(filled, x, sky.user_x),
             user_y=jnp.where(filled, y, sky.user_y),
