@@ -1,11 +1,13 @@
 """Correctness, then speed, on whatever JAX runs on. Under ten minutes on a GPU.
 
+    pip install rejax==0.1.3 gymnax              # the peer
     python benchmarks/accelerator.py --out results.json
     python benchmarks/accelerator.py --small     # scaled down, for a CPU
 
 The file is rewritten after each part, and the exit status is 1 if a check fails.
 """
 
+import importlib.util
 import json
 import platform
 import sys
@@ -17,6 +19,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import training
 import tyro
 
 import phasejax as pj
@@ -108,7 +111,7 @@ def time_training(small):
         "gridworld": pj.envs.PhaseGridWorld(),
         "haps": pj.envs.HAPS(),
     }
-    ppo, counts = (pj.PPO(**TINY), (1, 2)) if small else (pj.PPO(**ALL_EPOCHS), (1, 32, 1024))
+    ppo, counts = (pj.PPO(**TINY), (1, 2)) if small else (pj.PPO(**ALL_EPOCHS), (25, 1024))
     names = ["pendulum"] if small else list(worlds)
 
     def prepare(name):
@@ -125,7 +128,7 @@ def time_training(small):
         starts = dict(zip(names, pool.map(prepare, names), strict=True))
         programs = list(pool.map(compiled, cases))
     for (name, count), (items, batches, compiling) in zip(cases, programs, strict=True):
-        arguments = batches[0].put(items)
+        arguments = batches[0].put(items[: batches[0].size])
         seconds = median_seconds(lambda batch=batches[0], arguments=arguments: batch.compiled(*arguments))
         rate = len(batches[0].rows) * starts[name][0].steps_per_update / seconds
         found.append(
@@ -139,6 +142,29 @@ def time_training(small):
         )
         del arguments
     return found
+
+
+def time_peer(small):
+    """Whole calls at 25 learners beside rejax's mapped seeds, on the same pendulum. A GPU's target is 3."""
+    if not importlib.util.find_spec("rejax"):
+        return "rejax is not installed"
+    sizes = (8, 2, 1) if small else (256, 25, 100)
+    rates, warm_up = training.in_turns(
+        {"phasejax": training.ours(*sizes), "rejax": training.rejax_ppo(*sizes)}, 3
+    )
+    medians = {name: float(np.median(values)) for name, values in rates.items()}
+    return {
+        "steps_per_second": medians,
+        "warm_up_seconds": warm_up,
+        "ratio": medians["phasejax"] / medians["rejax"],
+    }
+
+
+def time_table10(small):
+    """Three architectures and five seeds of 5M steps, compiling and scoring too. A GPU's target is 90 s."""
+    less = {"seeds": 2, "budget_share": 1e-4, "methods": ["shared"], "ppo": pj.PPO(**TINY)} if small else {}
+    result, seconds = timed(lambda: pj.reproduce("table10", rows=["h=1"], progress=False, **less))
+    return {"seconds": seconds, "result": str(result)}
 
 
 def time_solvers(small):
@@ -200,6 +226,8 @@ def main(out: Path = Path("accelerator.json"), small: bool = False):
     parts = {
         "update": check_update,
         "certificates": check_certificates,
+        "rejax": time_peer,
+        "table10": time_table10,
         "training": time_training,
         "solvers": time_solvers,
         "shield": time_shield,

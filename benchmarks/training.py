@@ -1,14 +1,19 @@
 """Training speed on a CPU, beside rejax and Stable-Baselines3 in the same run.
 
     pip install rejax==0.1.3 gymnax stable-baselines3
-    python benchmarks/training.py
+    python benchmarks/training.py [--parts speed heads start]
 
 All train a pendulum with the same settings: 8 environments of 256 steps, minibatches of 256, all 10 epochs.
-The contenders take turns, and the median round counts.
+They take turns, and the median round counts. Stable-Baselines3 is left out if it is not installed.
 """
 
+import importlib.util
+import multiprocessing
+import os
 import statistics
+import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -25,12 +30,10 @@ ROLLOUT = ENVS * STEPS
 def ours(width, seeds, updates):
     env = pj.envs.PhasePendulum(phases=1, dwell=200, heterogeneity=0, cycles=1)
     ppo = pj.PPO(hidden=(width, width), target_kl=None)
-    blind = pj.Shared(phase=False, clock=False)
+    blind, train = pj.Shared(phase=False, clock=False), pj.train
 
     def work(updates=updates):
-        return (
-            pj.train(env, blind, steps=updates * ROLLOUT, seeds=seeds, ppo=ppo, progress=False).steps * seeds
-        )
+        return train(env, blind, steps=updates * ROLLOUT, seeds=seeds, ppo=ppo, progress=False).steps * seeds
 
     return work, lambda: work(1)
 
@@ -110,34 +113,91 @@ def matrix_limit(width):
     return rate / (2 * 2 * (first + rest + EPOCHS * (2 * first + 3 * rest)))
 
 
-def main(widths: tuple[int, ...] = (256, 64), seeds: int = 4, rounds: int = 3, scale: float = 1.0):
+def in_turns(contenders, rounds):
+    """Each contender's steps a second in every round, and the seconds that it first took to compile."""
+    warm_up = {name: timed(prepare)[1] for name, (_, prepare) in contenders.items()}
+    rates = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, (work, _) in contenders.items():
+            steps, seconds = timed(work)
+            rates[name].append(steps / seconds)
+    return rates, warm_up
+
+
+def speed(width, seeds, rounds, scale):
+    updates = max(1, round(scale * (8 if width > 128 else 60)))
+    contenders = {
+        "phasejax": ours(width, seeds, updates),
+        "rejax, one seed": rejax_ppo(width, 1, updates),
+        "rejax, mapped seeds": rejax_ppo(width, seeds, max(1, updates // 2)),
+    }
+    if importlib.util.find_spec("stable_baselines3"):
+        contenders["SB3, one thread"] = stable_baselines(width, 1, 2)
+        contenders["SB3, all threads"] = stable_baselines(width, cores(), 2)
+    samples, _ = in_turns(contenders, rounds)
+    rates = {name: statistics.median(values) for name, values in samples.items()}
+    for name, rate in rates.items():
+        print(f"  {name:20}{rate:9,.0f} steps/s ({min(samples[name]):,.0f} to {max(samples[name]):,.0f})")
+    for peer in ("rejax", "SB3"):
+        if best := max((rate for name, rate in rates.items() if name.startswith(peer)), default=0):
+            print(f"  {rates['phasejax'] / best:.2f} times {peer}'s best")
+    print(f"  {rates['phasejax'] / matrix_limit(width):.0%} of the matrix-rate limit", flush=True)
+
+
+def heads(width, _seeds, rounds, scale):
+    """HAPS has 20 heads of 18 outputs. Staggered, every minibatch needs all of them."""
+    env, ppo = pj.envs.HAPS(), pj.PPO(hidden=(width, width), target_kl=None, stagger=True)
+    options = {
+        "steps": 16_384 * max(1, round(scale * (2 if width > 128 else 8))),
+        "ppo": ppo,
+        "progress": False,
+    }
+
+    def contender(architecture):
+        return (lambda: pj.train(env, architecture, seeds=cores(), **options).steps,) * 2
+
+    rates, _ = in_turns({name: contender(name) for name in ("shared", "multihead")}, rounds)
+    ratio = np.median(np.divide(rates["shared"], rates["multihead"]))
+    print(f"  Multihead on HAPS takes {ratio:.2f} times Shared's time", flush=True)
+
+
+def first_update(contender, width, cache):
+    """Seconds from the call to the end of one update, with the imports done and `cache` as the only cache."""
+    os.environ["XDG_CACHE_HOME"] = cache
+    jax.config.update("jax_compilation_cache_dir", None)
+    work, prepare = contender(width, 1, 1)
+    return timed(work if contender is ours else lambda: (prepare(), work()))[1]
+
+
+def start(width, _seeds, rounds, _scale):
+    def afresh(contender, cache):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(first_update, contender, width, cache).result()
+
+    def one_round():
+        with tempfile.TemporaryDirectory() as cache:
+            return [afresh(contender, cache) for contender in (ours, ours, rejax_ppo)]
+
+    first, second, peer = np.median([one_round() for _ in range(rounds)], 0)
+    print(f"  To the first update: {first:.1f} s, {first / peer:.2f} times rejax's {peer:.1f} s")
+    print(f"  In a second process: {second:.1f} s, {second / first:.0%} of the first", flush=True)
+
+
+PARTS = {"speed": speed, "heads": heads, "start": start}
+
+
+def main(
+    widths: tuple[int, ...] = (256, 64),
+    seeds: int = 4,
+    rounds: int = 3,
+    scale: float = 1.0,
+    parts: tuple[str, ...] = tuple(PARTS),
+):
     print(f"{cores()} cores, jax {jax.__version__}, {seeds} seeds, median of {rounds} rounds")
     for width in widths:
-        updates = max(1, round(scale * (8 if width > 128 else 60)))
-        contenders = {
-            "phasejax": ours(width, seeds, updates),
-            "rejax, one seed": rejax_ppo(width, 1, updates),
-            "rejax, mapped seeds": rejax_ppo(width, seeds, max(1, updates // 2)),
-            "SB3, one thread": stable_baselines(width, 1, 2),
-            "SB3, all threads": stable_baselines(width, cores(), 2),
-        }
-        warm_up = {name: timed(prepare)[1] for name, (_, prepare) in contenders.items()}
-        samples = {name: [] for name in contenders}
-        for _ in range(rounds):
-            for name, (work, _) in contenders.items():
-                steps, seconds = timed(work)
-                samples[name].append(steps / seconds)
-        rates = {name: statistics.median(values) for name, values in samples.items()}
         print(f"[{width}, {width}]")
-        for name, rate in rates.items():
-            spread = f"({min(samples[name]):,.0f} to {max(samples[name]):,.0f})"
-            print(
-                f"  {name:20}{rate:9,.0f} steps/s {spread:22} compilation or warm-up {warm_up[name]:4.1f} s"
-            )
-        for peer in ("rejax", "SB3"):
-            best = max(rate for name, rate in rates.items() if name.startswith(peer))
-            print(f"  {rates['phasejax'] / best:.2f} times {peer}'s best")
-        print(f"  {rates['phasejax'] / matrix_limit(width):.0%} of the matrix-rate limit", flush=True)
+        for name in parts:
+            PARTS[name](width, seeds, rounds, scale)
 
 
 if __name__ == "__main__":

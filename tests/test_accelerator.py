@@ -10,4 +10,5 @@ def test_the_accelerator_benchmark_runs_scaled_down(tmp_path):
     results = json.loads(out.read_text())
     assert results["certificates"]["passed"]
     assert [row["learners"] for row in results["training"]] == [1, 2]
+    assert "h=1" in results["table10"]["result"]
     assert results["versions"]["jax"]

@@ -92,7 +92,7 @@ def _cpu_product(inputs: Rows, kernel: Kernel) -> Float[Array, "*stack batch m"]
 
 
 def _product_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
-    # XLA's fast CPU kernel takes no transposed left side, so the narrower side is turned in a step of its own.
+    # XLA's fast CPU kernel takes no transposed left side, so the narrower side is turned beforehand.
     inputs, kernel = saved
     apart = jax.lax.optimization_barrier
     if cotangent.shape[-1] < inputs.shape[-1]:

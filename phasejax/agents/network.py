@@ -94,7 +94,10 @@ class Network:
         if self.reads_phase:
             parts.append(jax.nn.one_hot(seen.phase, self.phases, dtype=jnp.float32))
         if self.architecture.clock:
-            hands = self.architecture.clock_features(seen.clock, dwells[seen.phase, seen.occurrence])
+            dwell = dwells.ravel()[
+                seen.phase * dwells.shape[1] + seen.occurrence
+            ]  # Two indices cost a kernel.
+            hands = self.architecture.clock_features(seen.clock, dwell)
             parts += [hand[..., None] for hand in hands]
         if self.architecture.occurrence:
             parts.append(jax.nn.one_hot(seen.occurrence, self.occurrences, dtype=jnp.float32))

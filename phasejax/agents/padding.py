@@ -99,13 +99,9 @@ def padded_stages(stages: Sequence[Stage]) -> list[Stage]:
         own, widest = stage.network, _widest(peers, Shared)
         columns, heads = _columns(own, widest), any(peer.heads > 1 for peer in peers)
         blind = _Heads(phase=False) if heads else Shared(phase=False, clock=False)
+        network = dataclasses.replace(widest, architecture=blind, obs_size=len(columns), reads_budget=False)
         return Padded(
-            **vars(stage)
-            | {
-                "network": dataclasses.replace(
-                    widest, architecture=blind, obs_size=len(columns), reads_budget=False
-                )
-            },
+            **vars(stage.replace(network=network)),
             columns=columns,
             has_heads=own.heads > 1,
             terminal=getattr(own.architecture, "terminal", False),

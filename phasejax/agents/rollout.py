@@ -119,7 +119,7 @@ def rollout(
             seen=seat.seen,
             outputs=outputs,
             action=action,
-            obs_moments=moments and (moments.mean.value, moments.variance.value),
+            obs_moments=(moments.mean.value, moments.variance.value) if moments else None,
         )
         return seat.replace(
             features=moments.standardize(features) if moments else features,

@@ -112,8 +112,8 @@ def _warn_of_empty_masks(name: str, run: Run) -> None:
     if np.any(run.metrics.get(metrics.NO_LEGAL_ACTION, 0) > 0):
         warnings.warn(
             f"{name} met states with no legal action, and played a forbidden one there; see "
-            f"metrics[{metrics.NO_LEGAL_ACTION!r}]. Make legal_actions allow an option of every choice, such as "
-            "doing nothing, or terminate the episode on entering such a state.",
+            f"metrics[{metrics.NO_LEGAL_ACTION!r}]. Make legal_actions allow an option of every "
+            "choice, such as doing nothing, or terminate the episode on entering such a state.",
             RuntimeWarning,
             stacklevel=4,
         )

@@ -181,7 +181,7 @@ def _is_key(leaf: Any) -> bool:
     )
 
 
-def _like(leaf: Any, data: np.ndarray) -> Any:
+def _like(leaf: Any, data: Any) -> Any:
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else data
 
 

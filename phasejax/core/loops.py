@@ -4,7 +4,6 @@ A CPU branches for free and pays for arithmetic. An accelerator pays for every k
 stalls at every branch, because the host has to read the condition back.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -58,19 +57,20 @@ def scan(step: Callable[[Carry, Tree], tuple[Carry, Tree]], start: Carry, inputs
     """`lax.scan`. On an accelerator a step's outputs are written as one row, by one kernel."""
     if devices.on_cpu():
         return jax.lax.scan(step, start, inputs)
-    shapes, structure = [], []
+    shapes: Tree = None
 
     def packing(carry: Carry, item: Tree) -> tuple[Carry, Tree]:
+        nonlocal shapes
         carry, outputs = step(carry, item)
-        leaves, structure[:] = (found := jax.tree.flatten(outputs))[0], [found[1]]
-        shapes[:] = [jax.typeof(leaf) if _packs(leaf) else None for leaf in leaves]
+        shapes, leaves = jax.tree.map(jax.typeof, outputs), jax.tree.leaves(outputs)
         row = jnp.concatenate([_to_words(leaf).ravel() for leaf in leaves if _packs(leaf)])
         return carry, (row, [leaf for leaf in leaves if not _packs(leaf)])
 
     carry, (rows, apart) = jax.lax.scan(packing, start, inputs, unroll=UNROLL)
-    columns = list(jax.lax.split(rows, [math.prod(like.shape) for like in shapes if like], axis=1))
-    leaves = [_from_words(columns.pop(0), like) if like else apart.pop(0) for like in shapes]
-    return carry, jax.tree.unflatten(structure[0], leaves)
+    columns = list(jax.lax.split(rows, [like.size for like in jax.tree.leaves(shapes) if _packs(like)], 1))
+    return carry, jax.tree.map(
+        lambda like: _from_words(columns.pop(0), like) if _packs(like) else apart.pop(0), shapes
+    )
 
 
 def recurrence(

@@ -75,7 +75,7 @@ def test_a_comparison_is_one_job_with_the_results_of_separate_ones(accelerator_f
 def test_mapped_seeds_stop_apart_and_equal_those_trained_alone(accelerator_form):
     # Three crowded platforms, so that users are turned away twice.
     env = pj.envs.HAPS(phases=2, dwell=10, cycles=1, platforms=3, capacity=4)
-    options = {"steps": 2 * ROLLOUT, "ppo": SETTINGS}
+    options = {"steps": 2 * ROLLOUT, "ppo": SETTINGS.replace(target_kl=0.03, minibatch_size=16)}
     alone = pj.train(env, pj.Multihead(), seeds=3, progress=False, **options)
     assert len(np.unique(alone.metrics["update_share"], axis=0)) > 1
     with accelerator_form():

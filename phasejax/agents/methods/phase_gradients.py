@@ -30,7 +30,7 @@ def combined_gradient(
 ) -> tuple[Params, Scalars]:
     """Σ wᵢ gᵢ, where gᵢ is the gradient of phase i's mean loss, and `combine` gives w from their Gram matrix.
 
-    Advantages are normalised, and the diagnostics averaged, over the whole minibatch.
+    The diagnostics are averaged over the whole minibatch.
     """
     size = len(minibatch.phase)
     present = (minibatch.phase[:, None] == jnp.arange(network.phases)).any(0)
