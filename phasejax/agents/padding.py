@@ -117,11 +117,9 @@ def pad(stage: Stage, training: Training) -> Training:
     """One learner, in the shape of a stage that `padded_stages` gave."""
     if not isinstance(stage, Padded):
         return training
-    seat, heads = (
-        training.learner.actors.seats,
-        np.arange(stage.network.heads) < len(training.learner.weights.head_steps),
-    )
-    return _resized(training, _spread, stage.columns, heads, seat.phase * stage.has_heads)
+    heads = np.arange(stage.network.heads) < len(training.learner.weights.head_steps)
+    head = training.learner.actors.seats.phase * stage.has_heads
+    return _resized(training, _spread, stage.columns, heads, head)
 
 
 def unpad(stage: Stage, training: Training) -> Training:
@@ -129,9 +127,7 @@ def unpad(stage: Stage, training: Training) -> Training:
         return training
     heads = (np.arange(stage.network.heads) == 0) | stage.has_heads
     phase = stage.env.schedule.order[training.learner.actors.states.block]
-    return _resized(
-        training, lambda leaf, kept, axis, _=0: np.compress(kept, leaf, axis), stage.columns, heads, phase
-    )
+    return _resized(training, _narrow, stage.columns, heads, phase)
 
 
 def padded_policies(pairs: Sequence[tuple[Environment, Policy]]) -> list[Policy]:
@@ -199,10 +195,14 @@ def _columns(network: Network, widest: Network) -> Columns:
 
 
 def _spread(leaf: np.ndarray, kept: Bool[np.ndarray, " places"], axis: int, fill: float = 0) -> np.ndarray:
-    """The inverse of `np.compress`."""
     wide = np.full((len(kept), *np.moveaxis(leaf, axis, 0).shape[1:]), fill, leaf.dtype)
     wide[kept] = np.moveaxis(leaf, axis, 0)
     return np.moveaxis(wide, 0, axis)
+
+
+def _narrow(leaf: np.ndarray, kept: Bool[np.ndarray, " places"], axis: int, fill: float = 0) -> np.ndarray:
+    """What `_spread` was given."""
+    return np.compress(kept, leaf, axis)
 
 
 def _resized(

@@ -60,7 +60,6 @@ def loss(
     The advantages are already `normalised`. With `shares`, it is a weighted sum over part of a minibatch.
     With `neglect_coef`, it gains that multiple of `distributions.neglect`.
     """
-
     outputs = network.actor(params, batch.features, batch.phase, ppo.precision)
     log_prob, entropy = distributions.log_prob_and_entropy(
         network.space, outputs, params.get("log_std"), batch.mask, batch.action
@@ -68,10 +67,9 @@ def loss(
     log_ratio = log_prob - batch.log_prob
     ratio = jnp.exp(log_ratio)
     clipped = jnp.clip(ratio, 1 - ppo.clip_range, 1 + ppo.clip_range)
+    # As a choice, since the derivatives of min and clip cost four kernels.
     gain, capped = batch.advantage * ratio, jax.lax.stop_gradient(batch.advantage * clipped)
-    policy_loss = -jnp.where(
-        capped < gain, capped, gain
-    )  # The derivatives of min and clip cost four kernels.
+    policy_loss = -jnp.where(capped < gain, capped, gain)
     value_loss = jnp.square(network.critic(params, batch.features, ppo.precision) - batch.value_target)
     total = policy_loss + ppo.value_coef * value_loss - ppo.entropy_coef * entropy
     if neglect_coef is not None:
@@ -110,12 +108,12 @@ def update(
         gradient, terms = gradient_of(descent.weights.params, minibatch)
         stopped = descent.stopped | (terms["approx_kl"] > kl_limit)
         present = (minibatch.phase[:, None] == jnp.arange(heads)).any(0) if heads > 1 else jnp.ones(1, bool)
+        counted = jnp.where(descent.stopped, 0, jnp.stack([terms[name] for name in DIAGNOSTICS]))
         return _Descent(
             weights=_adam(ppo, descent.weights, gradient, ~stopped, present & ~stopped),
             tried=descent.tried + ~descent.stopped,
             stopped=stopped,
-            sums=descent.sums
-            + jnp.where(descent.stopped, 0, jnp.stack([terms[name] for name in DIAGNOSTICS])),
+            sums=descent.sums + counted,
         )
 
     def one_epoch(carry: tuple[Int[Array, ""], _Descent]) -> tuple[Int[Array, ""], _Descent]:
