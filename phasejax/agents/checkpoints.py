@@ -1,12 +1,12 @@
 """A folder from which training goes on. It keeps the two newest checkpoints, for one run at a time."""
 
+import dataclasses
 import os
 import re
-import shutil
 import time
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,95 +15,80 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from phasejax.agents.course import Course, begin_seed
-from phasejax.core import devices, storage
-from phasejax.core.binding import plain
+from phasejax.agents.identity import Identity
+from phasejax.core import devices, locks, paths, storage
 
 SECONDS = 30.0
 COST_SHARE = 0.02
 KIND, VERSION = "checkpoint", 1
-_NUMBERED = re.compile(r"checkpoint-(\d+)")
+_NUMBERED = re.compile(r"checkpoint-([1-9][0-9]*)")
+_LOCK = re.compile(r"\.(lock|lease)[0-9]+")
+
+
+def _is_checkpoint(entry: Path) -> bool:
+    # Other libraries give their folders the same names.
+    return bool(_NUMBERED.fullmatch(entry.name)) and storage.is_ours(entry, KIND)
 
 
 @contextmanager
-def claim(path: str | os.PathLike[str], ours: re.Pattern[str] = _NUMBERED) -> Iterator[Path]:
-    """Hold a folder that is new or has only entries named as `ours`. The system frees it if we are killed."""
-    import fcntl  # Windows has none, and can still train without checkpoints.
-
-    folder = Path(path).expanduser().absolute()
+def claim(path: str | os.PathLike[str], ours: Callable[[Path], bool] = _is_checkpoint) -> Iterator[Path]:
+    """Hold a folder that is new, or all of whose entries are `ours`."""
+    folder = paths.local(path)
     if folder.exists() and not folder.is_dir():
         raise FileExistsError(f"checkpoint={str(folder)!r} is a file; name a folder")
     folder.mkdir(parents=True, exist_ok=True)
-    if others := [e.name for e in folder.iterdir() if not (ours.fullmatch(e.name) or e.name[0] == ".")]:
+    # An entry that vanishes was removed by the run that holds the lock.
+    if others := [
+        e.name for e in folder.iterdir() if e.name[0] != "." and not ours(e) and os.path.lexists(e)
+    ]:
         raise FileExistsError(f"{folder} holds something else ({min(others)}); choose a new or empty folder")
-    with (folder / f".lock{jax.process_index()}").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise BlockingIOError(
-                f"another run is using {folder}; stop it, or choose another folder"
-            ) from None
+    with locks.locked(folder, jax.process_index()):
         yield folder
 
 
-def settings_of(course: Course) -> dict[str, Any]:
-    """All that decides a run's result, flat and as JSON."""
-    stage = course.plan[0]
-    parts = {"env": stage.env, "architecture": course.architecture, "ppo": stage.ppo}
-    settings = {"steps": course.steps, "seeds": list(course.seeds), "evaluations": course.evaluations}
-    flat = (
-        settings
-        | {name: type(part).__name__ for name, part in parts.items()}
-        | {"env.version": stage.env.version}
-    )
-    pending = [(name, plain(part)) for name, part in parts.items()]
-    for name, value in pending:
-        if isinstance(value, dict):
-            pending += [(f"{name}.{field}", item) for field, item in value.items()]
-        else:
-            flat[name] = value
-    return flat
+def runs_in(folder: Path, evaluation: Mapping[str, Any]) -> dict[str, Identity]:
+    """The runs that a folder has checkpoints of, if they are evaluated in this way."""
+    for path in reversed(_numbered(folder).values()):
+        if storage.exists(path) and storage.is_ours(path, KIND):
+            with suppress(storage.DamagedError):
+                metadata = storage.metadata(path)
+                if all(metadata["settings"].get(name) == value for name, value in evaluation.items()):
+                    return _identities(metadata)
+    return {}
+
+
+def remove(folder: Path) -> None:
+    """Delete a folder's checkpoints, and the folder if it held nothing else."""
+    for path in _numbered(folder).values():
+        storage.remove(path, KIND)
+    with suppress(OSError):
+        if all(_LOCK.fullmatch(entry.name) for entry in folder.iterdir()):
+            for lock in list(folder.iterdir()):
+                lock.unlink()
+            folder.rmdir()
 
 
 class Checkpoints:
     def __init__(self, folder: Path, courses: Mapping[str, Course], evaluation: Mapping[str, Any]) -> None:
         self.folder, self.courses = folder, courses
-        self.settings = {"runs": list(courses), **evaluation} | {
-            f"{name}: {field}": value
-            for name, course in courses.items()
-            for field, value in settings_of(course).items()
-        }
+        self.shared = {"runs": list(courses), **evaluation}
+        self.identities = {name: Identity.of(course) for name, course in courses.items()}
         self.interval, self._written, self._whole = SECONDS, time.monotonic(), 0
 
     def resume(self) -> None:
         """Put the courses where the newest whole checkpoint left them."""
-        damage = []
-        for number in reversed(self._numbers()):
-            if not storage.exists(self._path(number)):
-                continue  # A write that never finished.
-            try:
-                stored = storage.read(self._path(number), {KIND: VERSION})
-            except storage.DamagedError as error:
-                damage.append(str(error))
-                continue
-            self._check_settings(stored.metadata["settings"])
-            for index, (course, position) in enumerate(
-                zip(self.courses.values(), stored.metadata["positions"], strict=True)
-            ):
-                _restore(course, position, stored.arrays, f"run{index}")
-            self._whole = number
-            break
-        if damage and not self._whole:
-            raise ValueError(
-                f"{damage[0]}, and no earlier checkpoint is whole; move the folder away to start afresh"
-            )
-        if damage:
-            warnings.warn(
-                f"{damage[0]}. Going on from {self._path(self._whole).name}.", RuntimeWarning, stacklevel=5
-            )
+        if stored := self._newest():
+            self._check_settings(stored.metadata)
+            self._restore(stored)
         if jax.process_count() > 1:
             multihost_utils.assert_equal(
                 np.int32(self._whole), f"{self.folder} must be a folder that all hosts share."
             )
+
+    def catch_up(self) -> None:
+        """Move each course on to where it is in a folder that may hold other runs too."""
+        if stored := self._newest():
+            self._restore(stored)
 
     def save_if_due(self) -> None:
         began = time.monotonic()
@@ -123,18 +108,23 @@ class Checkpoints:
             }
             for course in self.courses.values()
         ]
-        number = max(self._numbers(), default=0) + 1
+        settings = self.shared | {
+            f"{name}: {field}": value
+            for name, identity in self.identities.items()
+            for field, value in identity.settings.items()
+        }
+        details = {name: identity.details for name, identity in self.identities.items()}
+        earlier = _numbered(self.folder)
+        number = max(earlier, default=0) + 1
         storage.write(
-            self._path(number),
+            self.folder / f"checkpoint-{number}",
             KIND,
             arrays,
-            {"settings": self.settings, "positions": positions},
+            {"settings": settings, "details": details, "positions": positions},
             version=VERSION,
         )
-        for old in set(self._numbers()) - {number, self._whole}:
-            # Without its manifest, a half-removed checkpoint reads as unfinished and not as damaged.
-            (self._path(old) / storage.MANIFEST).unlink(missing_ok=True)
-            shutil.rmtree(self._path(old))
+        for old in earlier.keys() - {self._whole}:
+            storage.remove(earlier[old], KIND)
         # The first write also imports orbax, which says nothing of the next one's cost.
         cost = time.monotonic() - began if self._whole else 0
         self.interval, self._written, self._whole = max(SECONDS, cost / COST_SHARE), time.monotonic(), number
@@ -143,24 +133,62 @@ class Checkpoints:
     def seconds_left(self) -> float:
         return self.interval - (time.monotonic() - self._written) if jax.process_count() == 1 else SECONDS
 
-    def _check_settings(self, stored: Mapping[str, Any]) -> None:
-        # A setting that only one side knows belongs to another class or release, which the rest reveals.
-        differing = [name for name in self.settings if name in stored and stored[name] != self.settings[name]]
-        if differing:
-            lines = "".join(
-                f"\n  {name} was {stored[name]}, and is now {self.settings[name]}" for name in differing[:20]
+    def _newest(self) -> storage.Stored | None:
+        damage = []
+        for number, path in reversed(_numbered(self.folder).items()):
+            if not storage.exists(path):
+                continue  # A write that never finished.
+            try:
+                stored = storage.read(path, {KIND: VERSION})
+            except storage.DamagedError as error:
+                damage.append(str(error))
+                continue
+            if damage:
+                warnings.warn(f"{damage[0]}. Going on from {path.name}.", RuntimeWarning, stacklevel=6)
+            self._whole = number
+            return stored
+        if damage:
+            raise ValueError(
+                f"{damage[0]}, and no earlier checkpoint is whole; move the folder away to start afresh"
             )
+        return None
+
+    def _check_settings(self, metadata: Mapping[str, Any]) -> None:
+        shared = {name: metadata["settings"].get(name, value) for name, value in self.shared.items()}
+        changes = Identity(self.shared, None).changes_since(Identity(shared, None))
+        for name, stored in _identities(metadata).items():
+            if name in self.identities:
+                changes += [f"{name}: {change}" for change in self.identities[name].changes_since(stored)]
+        if changes:
+            lines = "".join(f"\n  {change}" for change in changes[:20])
             raise ValueError(
                 f"{self.folder} has other settings; restore them, or choose another folder:{lines}"
             )
 
-    def _numbers(self) -> list[int]:
-        return sorted(
-            int(found[1]) for entry in self.folder.iterdir() if (found := _NUMBERED.fullmatch(entry.name))
-        )
+    def _restore(self, stored: storage.Stored) -> None:
+        for index, (name, identity) in enumerate(_identities(stored.metadata).items()):
+            if name in self.courses:
+                self.identities[name].warn_of_doubts(identity, f"the checkpoint in {self.folder}")
+                ahead = dataclasses.replace(self.courses[name])
+                _restore(ahead, stored.metadata["positions"][index], stored.arrays, f"run{index}")
+                if ahead.steps_done >= self.courses[name].steps_done:
+                    vars(self.courses[name]).update(vars(ahead))
 
-    def _path(self, number: int) -> Path:
-        return self.folder / f"checkpoint-{number}"
+
+def _numbered(folder: Path) -> dict[int, Path]:
+    """Oldest first."""
+    names = ((_NUMBERED.fullmatch(entry.name), entry) for entry in folder.iterdir())
+    return dict(sorted((int(found[1]), entry) for found, entry in names if found))
+
+
+def _identities(metadata: Mapping[str, Any]) -> dict[str, Identity]:
+    settings: dict[str, dict[str, Any]] = {name: {} for name in metadata["settings"]["runs"]}
+    for key, value in metadata["settings"].items():
+        # A run's name, and a key in a field, may have ": " in them too.
+        starts = [key[: found.start()] for found in re.finditer(": ", key)]
+        if names := [name for name in starts if name in settings]:
+            settings[names[-1]][key[len(names[-1]) + 2 :]] = value
+    return {name: Identity(flat, metadata.get("details", {}).get(name)) for name, flat in settings.items()}
 
 
 def _state(course: Course) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """What training returns."""
 
+import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +17,13 @@ from phasejax.agents.plans import Plan, steps_of
 from phasejax.agents.policy import Policy
 from phasejax.agents.settings import PPO
 from phasejax.agents.stage import Learner, Stage, Stream
-from phasejax.core import markup
-from phasejax.core.binding import digest
+from phasejax.core import identity, markup
 from phasejax.core.devices import to_host
 from phasejax.core.environment import Environment
 from phasejax.core.pytree import Frozen, static
+from phasejax.core.schedule import Schedule
+
+_SECOND_HASH = re.compile(r"/[0-9a-f]{12}")
 
 
 class Run(Frozen):
@@ -62,7 +66,29 @@ class Run(Frozen):
 
 
 def fingerprint(env: Environment) -> str:
-    return f"{type(env).__name__} {digest(jax.tree.leaves(to_host(env)))[:12]}"
+    """Its class and a hash of its traced values. A second hash follows if there is more to it than those."""
+    traced = f"{type(env).__name__} {identity.digest(jax.tree.leaves(to_host(env)))[:12]}"
+    # An environment's class that has a name of its own is known by that name and its version.
+    details = {place: entry for place, entry in identity.details(env).items() if "module" not in entry}
+    if not details and env.version == 1 and _is_all_traced(env):
+        return traced
+    return f"{traced}/{identity.digest([env.version, identity.plain(env), identity.hashes(details)])[:12]}"
+
+
+def fingerprints_differ(first: str, second: str) -> bool:
+    """Version 0.1.0 stored no second hash. Either may have a note after it."""
+    if all(_SECOND_HASH.search(each) for each in (first, second)):
+        return first != second
+    return _SECOND_HASH.sub("", first) != _SECOND_HASH.sub("", second)
+
+
+def _is_all_traced(env: Any) -> bool:
+    return all(
+        not identity.is_static(field)
+        and (isinstance(value, Schedule | None) or jax.tree_util.all_leaves([value]))
+        for field in dataclasses.fields(env)
+        for value in [getattr(env, field.name)]
+    )
 
 
 def streams(key: PRNGKeyArray, stage_index: Int[Array, ""] | int) -> UInt32[Array, "2 2"]:

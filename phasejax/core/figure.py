@@ -1,12 +1,19 @@
 """The figure that every picture is drawn on. Importing this loads matplotlib."""
 
 import io
+import os
+from typing import Any
 
 from matplotlib import figure
+
+from phasejax.core import paths
 
 
 class Figure(figure.Figure):
     """A notebook shows a plain figure only once pyplot has been used. This one shows by itself."""
+
+    def savefig(self, fname: Any, **options: Any) -> None:  # type: ignore[override]
+        super().savefig(paths.local(fname) if isinstance(fname, str | os.PathLike) else fname, **options)
 
     def _repr_png_(self) -> bytes:
         image = io.BytesIO()

@@ -2,15 +2,19 @@
 
 import dataclasses
 import pkgutil
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from phasejax.core.binding import plain
+from phasejax.core import identity
+from phasejax.core.description import is_key
 
-Arrays = dict[str, np.ndarray]
+Arrays = dict[str, Any]
+# Fields newer than the stored format whose class has no usable default, at the value that was in effect.
+_UNRECORDED = {"PPO": {"precision": "float32"}}
 
 
 def encode(value: Any, classes: Mapping[str, str], arrays: Arrays, path: str = "") -> Any:
@@ -21,7 +25,7 @@ def encode(value: Any, classes: Mapping[str, str], arrays: Arrays, path: str = "
 
     if isinstance(value, np.ndarray | jax.Array):
         path += "'" * sum(name.rstrip("'") == path for name in arrays)
-        arrays[path] = np.asarray(value)
+        arrays[path] = value if is_key(value) else np.asarray(value)
         return {"array": path}
     if isinstance(value, np.generic):
         return value.item()
@@ -58,25 +62,48 @@ def decode(stored: Any, classes: Mapping[str, str], arrays: Arrays, own: Sequenc
             return tuple(map(part, items))
         case {"dict": pairs}:
             return {key: part(item) for key, item in pairs}
-        case {"own": name, "fields": fields}:
-            # Of several networks of one class, the one with the same settings.
-            alike = sorted(
-                (body for body in own if _describe(body)["own"] == name),
-                key=lambda body: _describe(body) != stored,
-            )
-            if not alike:
-                raise ValueError(
-                    f"this was trained with your own network, {name} with {fields}; pass it as body="
-                )
-            return alike[0]
+        case {"own": _}:
+            return _choose_body(stored, own)
         case {"record": name, "fields": fields}:
             if name not in classes:
                 raise ValueError(f"this holds a {name}, which this phasejax does not know; upgrade it")
             record = object.__new__(pkgutil.resolve_name(classes[name]))
-            vars(record).update({field: part(item) for field, item in fields.items()})
+            known = {field.name for field in dataclasses.fields(record)}
+            added = {field: value for field, value in _UNRECORDED.get(name, {}).items() if field in known}
+            vars(record).update(added | {field: part(item) for field, item in fields.items()})
             return record
     return stored
 
 
 def _describe(body: Any) -> dict[str, Any]:
-    return {"own": type(body).__name__, "fields": plain(body) if dataclasses.is_dataclass(body) else {}}
+    return {
+        "own": type(body).__name__,
+        "fields": identity.plain(body) if dataclasses.is_dataclass(body) else {},
+        "details": identity.details(body, "body"),
+    }
+
+
+def _choose_body(stored: Mapping[str, Any], own: Sequence[Any]) -> Any:
+    """Of several networks of one name, the one that was saved."""
+
+    def changes(body: Any) -> list[str]:
+        given = _describe(body)
+        was, now = stored["fields"], given["fields"]
+        fields = [f"body.{name}" for name in was if not identity.same(was[name], now.get(name))]
+        return fields + [place for place, *_ in identity.differences(stored.get("details"), given["details"])]
+
+    name = stored["own"]
+    alike = [(changes(body), body) for body in own if type(body).__name__ == name]
+    if not alike:
+        raise ValueError(
+            f"this was trained with your own network, {name} with {stored['fields']}; pass it as body="
+        )
+    changed, body = min(alike, key=lambda pair: len(pair[0]))
+    if changed:
+        # It is not refused, as weights are of no use without a body, and code gets edited.
+        warnings.warn(
+            f"this {name} differs from the one that was trained, in {', '.join(changed)}, so the policy may "
+            "act otherwise than it did",
+            stacklevel=2,
+        )
+    return body

@@ -4,7 +4,7 @@ import os
 import pkgutil
 from typing import Any, NamedTuple
 
-from phasejax.core import storage
+from phasejax.core import paths, storage
 
 
 class Kind(NamedTuple):
@@ -19,9 +19,10 @@ class Kind(NamedTuple):
 
 
 _RESULT = "studies.stored_results:pack", "studies.stored_results:unpack"
+_BOUND = "studies.storage:_pack_bound"
 KINDS = {
-    "graph": Kind("core.phase_graph:AnyGraph", "certify.storage:pack", "certify.storage:unpack_graph"),
-    "certificate": Kind("certify:Certificate", "certify.storage:pack", "certify.storage:unpack_certificate"),
+    "graph": Kind("core.phase_graph:AnyGraph", _BOUND, "certify.storage:unpack_graph"),
+    "certificate": Kind("certify:Certificate", _BOUND, "certify.storage:unpack_certificate"),
     "policy": Kind("agents.policy:Policy", *_RESULT),
     "run": Kind("agents.run:Run", *_RESULT),
     "study": Kind("studies.study:Study", *_RESULT),
@@ -30,11 +31,15 @@ KINDS = {
 
 
 def save(path: str | os.PathLike[str], item: Any) -> None:
-    """Write `item` to the folder `path`, whole or not at all. It replaces only an earlier one of its kind."""
+    """Write `item` to the folder `path`, whole or not at all. It replaces only an earlier one of its kind.
+
+    Several hosts may save to one folder at once, and the last to finish wins.
+    """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(
             f"save takes the path first, and then what to save, not a {type(path).__name__} first"
         )
+    path = paths.local(path)
     for name, kind in KINDS.items():
         if isinstance(item, _resolve(kind.type)):
             return storage.write(path, name, *_resolve(kind.pack)(item), version=kind.version)
@@ -51,6 +56,14 @@ def load(path: str | os.PathLike[str], **options: Any) -> Any:
     if kind.version > 1:
         options["version"] = stored.version
     return _resolve(kind.unpack)(stored.arrays, stored.metadata, **options)
+
+
+def _pack_bound(item: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A graph or a certificate, with its binding's details, which are not among the binding's fields."""
+    arrays, metadata = _resolve("certify.storage:pack")(item)
+    if binding := getattr(item, "graph", item).binding:
+        metadata.get("graph", metadata)["binding"]["details"] = binding.details
+    return arrays, metadata
 
 
 def _resolve(name: str) -> Any:

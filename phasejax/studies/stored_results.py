@@ -58,6 +58,12 @@ def unpack(arrays: records.Arrays, metadata: Mapping[str, Any], *, body: Any = N
     return item
 
 
+def has_body(metadata: Mapping[str, Any], body: Any) -> bool:
+    """Whether a stored run was trained with a network of this one's name, or with none if it is None."""
+    stored = metadata["contents"]["fields"]["architecture"]["fields"]["body"]
+    return (stored and stored["own"]) == (None if body is None else type(body).__name__)
+
+
 def _check_body(policy: Policy) -> None:
     def shapes(params: Any, leading: int) -> dict[str, tuple[int, ...]]:
         return {

@@ -4,9 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
-import re
-import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,30 +12,27 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from phasejax.agents.checkpoints import claim, settings_of
 from phasejax.agents.course import Course
 from phasejax.agents.evaluation import scorer
 from phasejax.agents.run import Run
 from phasejax.agents.session import progress_of, train_all
-from phasejax.agents.settings import PPO, named
+from phasejax.agents.settings import PPO
 from phasejax.agents.training import Seeds
-from phasejax.core import checks, devices, storage
-from phasejax.core.binding import digest
+from phasejax.core import checks, devices
 from phasejax.core.compilation import persistent_cache
-from phasejax.core.environment import Environment, check_single_agent
+from phasejax.core.environment import Environment
 from phasejax.studies.comparison import Architectures, matched_courses, named_architectures
-from phasejax.studies.storage import load, save
+from phasejax.studies.run_folder import Entry, claim
+from phasejax.studies.storage import load
+from phasejax.studies.sweep_points import Points, points_of, resolve
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-MAX_POINTS = 10_000
 LEARNERS_A_CORE, LEARNERS_AN_ACCELERATOR = 8, 1024
-_ENTRIES = re.compile(r"(run|training)-[0-9a-f]{16}")
-_PPO_FIELDS = {field.name for field in dataclasses.fields(PPO)}
+_COLUMNS = ("architecture", "seed", "reward_per_step", "diverged")
 
 Measure = Callable[[Environment, Run], Mapping[str, Any]]
-Points = Mapping[str, Sequence[Any]] | Sequence[Mapping[str, Any]]
 
 
 def sweep(
@@ -62,9 +57,9 @@ def sweep(
     Args:
         env: an environment, or a function that makes one from a point's parameters, such as its class.
         over: {name: values} for every combination, or a list of {name: value}. A name is "steps", a field
-            of `PPO`, or an argument of `env`.
+            of `PPO`, or an argument of `env`. One that is both needs "ppo." or "env." in front.
         evaluations: points on each run's learning curve, of which the table has the last.
-        measure: given a point's environment and run, returns further columns with one value a seed.
+        measure: given a point's environment and run, returns new columns with one value a seed.
         checkpoint: a folder that keeps every finished run, which column "run" then names. A rerun trains
             only what is missing, also after points are added.
 
@@ -77,48 +72,50 @@ def sweep(
     if measure is not None and not callable(measure):
         raise TypeError(f"measure must be a function of an environment and a run, not {measure!r}")
     checks.whole("evaluations", evaluations)
-    chosen, jobs = named_architectures(architectures), []
-    for point in _points(over):
-        world, budget, settings = _resolve(point, env, steps, ppo)
+    chosen, points, jobs = named_architectures(architectures), points_of(over), []
+    taken = {*_COLUMNS, *["run"] * (checkpoint is not None)}
+    for point in points:
+        world, budget, settings = resolve(point, env, steps, ppo)
         scorer(world, episodes, stochastic)
+        # An environment may have a seed of its own.
+        shown = {f"env.{name}" if name in taken else name: value for name, value in point.items()}
         for name, course in matched_courses(world, chosen, budget, seeds, settings, evaluations).items():
-            identity = digest([settings_of(course), episodes, stochastic])[:16]
-            jobs.append(_Job(point, name, course, identity))
+            jobs.append(_Job(shown, name, course, Entry.of("run", course, episodes, stochastic)))
+    taken |= {"steps", *(name for job in jobs for name in job.point)}
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(persistent_cache())
-        folder = None if checkpoint is None else stack.enter_context(claim(checkpoint, _ENTRIES))
+        folder = None
+        if checkpoint is not None:
+            folder = stack.enter_context(claim(checkpoint, "run", episodes=episodes, stochastic=stochastic))
 
-        def record(identity: str, run: Run) -> None:
+        def record(entry: Entry, run: Run) -> None:
             for job in jobs:
-                if job.identity == identity:
-                    job.tabulate(run, measure, folder and folder / f"run-{identity}")
+                if job.entry.name == entry.name:
+                    job.tabulate(run, measure, taken, folder.path(entry) if folder else None)
 
-        pending = {job.identity: job for job in jobs}
-        kept = [identity for identity in pending if folder and storage.exists(folder / f"run-{identity}")]
+        pending = {job.entry.name: job for job in jobs}
+        kept = folder.find(job.entry for job in pending.values()) if folder else {}
         if jax.process_count() > 1:
             multihost_utils.assert_equal(
-                np.int32(len(kept)), f"{folder} must be a folder that all hosts share."
+                np.int32(len(kept)), f"{checkpoint} must be a folder that all hosts share."
             )
         bar = stack.enter_context(
             progress_of("sweep", {name: job.course for name, job in pending.items()}, progress)
         )
-        for identity in kept:
-            bodies = [architecture.body for architecture in chosen.values() if architecture.body]
-            record(identity, load(folder / f"run-{identity}", body=bodies))  # type: ignore[operator]
-            bar.skip(pending.pop(identity).steps)
+        for name, path in kept.items():
+            job = pending.pop(name)
+            record(job.entry, load(path, body=job.entry.body))
+            bar.skip(job.steps)
         for group in _groups(list(pending.values())):
-            scratch = folder and folder / f"training-{digest(job.identity for job in group)[:16]}"
             # Copies, so that a finished group's weights are freed.
             courses = {job.label: dataclasses.replace(job.course, history=[], curve=[]) for job in group}
-            runs = train_all(courses, bar, episodes=episodes, stochastic=stochastic, checkpoint=scratch)
+            entries = {job.label: job.entry for job in group}
+            with folder.training(courses, entries) if folder else contextlib.nullcontext() as scratch:
+                runs = train_all(courses, bar, episodes=episodes, stochastic=stochastic, checkpoint=scratch)
             for job, run in zip(group, runs.values(), strict=True):
-                if folder and jax.process_index() == 0:
-                    save(folder / f"run-{job.identity}", run)
-                record(job.identity, run)
+                record(job.entry, run)
             del courses, runs, run
-            if scratch and jax.process_index() == 0:
-                shutil.rmtree(scratch)
     return pandas.DataFrame([row for job in jobs for row in job.rows])
 
 
@@ -127,7 +124,7 @@ class _Job:
     point: Mapping[str, Any]
     name: str
     course: Course
-    identity: str
+    entry: Entry
     rows: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     @property
@@ -136,9 +133,9 @@ class _Job:
 
     @property
     def label(self) -> str:
-        return f"{self.name} in run-{self.identity}"
+        return f"{self.name} in {self.entry.name}"
 
-    def tabulate(self, run: Run, measure: Measure | None, path: Path | None) -> None:
+    def tabulate(self, run: Run, measure: Measure | None, taken: Collection[str], path: Path | None) -> None:
         seeds, env = self.course.seeds, self.course.plan[0].env
         columns = {
             "seed": seeds,
@@ -146,6 +143,8 @@ class _Job:
             "diverged": run.diverged,
         }
         for name, values in (measure(env, run) if measure else {}).items():
+            if name in taken:
+                raise ValueError(f"measure's {name!r} would overwrite the table's own column; rename it")
             if np.shape(values)[:1] != (len(seeds),):
                 raise ValueError(
                     f"measure's {name!r} needs {len(seeds)} values, one a seed, not shape {np.shape(values)}"
@@ -157,42 +156,6 @@ class _Job:
             fixed | dict(zip(columns, row, strict=True)) | place
             for row in zip(*columns.values(), strict=True)
         ]
-
-
-def _points(over: Points) -> list[Mapping[str, Any]]:
-    if not isinstance(over, Mapping):
-        if not isinstance(over, list | tuple) or not all(isinstance(point, Mapping) for point in over):
-            raise TypeError(f"over must be {{name: values}} or a list of {{name: value}}, not {over!r}")
-        checks.whole("the number of points", len(over), most=MAX_POINTS)
-        return list(over)
-    for name, values in over.items():
-        if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
-            raise ValueError(f"over[{name!r}] must list one value or more, such as [{values!r}]")
-    checks.whole(
-        "the number of points", np.prod([float(len(values)) for values in over.values()]), most=MAX_POINTS
-    )
-    return [dict(zip(over, values, strict=True)) for values in itertools.product(*over.values())]
-
-
-def _resolve(
-    point: Mapping[str, Any],
-    env: Environment | Callable[..., Environment],
-    steps: int | None,
-    ppo: PPO | None,
-) -> tuple[Environment, int, PPO]:
-    arguments = {name: value for name, value in point.items() if name not in {*_PPO_FIELDS, "steps"}}
-    if isinstance(env, Environment) and arguments:
-        checks.choice(
-            "setting (to vary the environment, pass its class)",
-            min(arguments),
-            sorted({*_PPO_FIELDS, "steps"}),
-        )
-    world = env(**arguments) if callable(env) else env
-    check_single_agent(world, "sweep")
-    if (budget := point.get("steps", steps)) is None:
-        raise TypeError("sweep needs steps=, or a steps in every point")
-    changes = {name: value for name, value in point.items() if name in _PPO_FIELDS}
-    return world, budget, PPO(**(named(ppo) if ppo else {}) | changes)
 
 
 def _groups(jobs: list[_Job]) -> Iterator[list[_Job]]:

@@ -4,14 +4,17 @@ import multiprocessing
 import shutil
 import time
 
+import jax
 import numpy as np
 import pytest
 
 import phasejax as pj
 from phasejax.agents import checkpoints
+from phasejax.agents.identity import Identity
+from phasejax.agents.training import new_course
 from phasejax.core import storage
 from tests.agents import workers
-from tests.probes import assert_same, ppo, probe, train
+from tests.probes import ROLLOUT, Probe, assert_same, ppo, probe, train
 
 
 @pytest.fixture
@@ -114,6 +117,63 @@ def test_a_newer_format_a_foreign_folder_and_a_second_run_are_refused(tmp_path):
     with pytest.raises(FileExistsError, match="is a file"):
         train(checkpoint=manifest)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "name", ["checkpoint-500/model.safetensors", "checkpoint-500", "checkpoint-01/.keep"]
+)
+def test_another_programs_checkpoints_are_refused_and_spared(tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("weights")
+    with pytest.raises(FileExistsError, match="holds something else"):
+        train(checkpoint=tmp_path)
+    assert contents(tmp_path) == {tmp_path / name: b"weights"}
+
+
+def test_a_checkpoint_into_which_the_user_put_a_file_is_not_deleted(tmp_path, every_update):
+    interrupted(tmp_path, 256)
+    notes = min(tmp_path.glob("checkpoint-*")) / "notes.txt"
+    notes.write_text("mine")
+    train(checkpoint=tmp_path)
+    assert notes.read_text() == "mine"
+    assert len(list(tmp_path.glob("checkpoint-*"))) == 3
+
+
+class Tagged(Probe):
+    tag: object = pj.static(default=None)
+    extra: object = None
+
+
+def identity_of(**fields):
+    env = Tagged(**vars(probe()) | fields)
+    return Identity.of(new_course(env, pj.Shared(), steps=ROLLOUT, seeds=1, ppo=ppo(), evaluations=0))
+
+
+@pytest.mark.parametrize(
+    ("field", "was", "now"),
+    [
+        ("tag", lambda: 1, lambda: 100),
+        ("extra", {"a": 1.0}, {"b": 1.0}),
+        ("extra", {"a": 1.0}, None),
+        ("extra", None, {"a": 1.0}),
+        ("extra", jax.random.key(0), jax.random.key(1)),
+    ],
+)
+def test_a_change_in_a_field_is_named(field, was, now):
+    stored = identity_of(**{field: was})
+    assert identity_of(**{field: was}).changes_since(stored) == []
+    assert identity_of(**{field: now}).changes_since(stored)[0].startswith(f"env.{field}")
+
+
+def test_a_setting_newer_than_the_checkpoint_is_ignored_only_at_its_default():
+    now = identity_of()
+    stored = Identity({name: value for name, value in now.settings.items() if name != "env.tag"}, None)
+    assert now.changes_since(stored) == []
+    assert identity_of(tag=3).changes_since(stored) == ["env.tag was not set, and is now 3"]
+    halved = Identity({**now.settings, "ppo.precision": "bfloat16"}, now.details)
+    assert "ppo.precision" not in now.settings
+    assert halved.changes_since(now) == ["ppo.precision was float32, and is now bfloat16"]
+    assert now.changes_since(halved) == ["ppo.precision was bfloat16, and is now float32"]
 
 
 def test_a_full_disk_is_named_and_harms_no_checkpoint(tmp_path, every_update, monkeypatch):

@@ -29,8 +29,7 @@ def work(out, options, checkpoint=None, announce=None, *, often=True):
 
         storage.write = announced
     run = train(checkpoint=checkpoint, **options)
-    if jax.process_index() == 0:
-        pj.save(out, run)
+    pj.save(out, run)  # On every host, as a script that is the same everywhere does.
 
 
 def serve(out, checkpoint, pipe):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from phasejax.agents.run import Run, fingerprint
+from phasejax.agents.run import Run, fingerprint, fingerprints_differ
 from phasejax.analysis.regimes.probes import Trained, seeds_of
 from phasejax.core.environment import Environment
 
@@ -34,7 +34,7 @@ class Origin:
             ("trained", self.trained_on, other.trained_on),
             ("measured", self.measured_on, other.measured_on),
         ):
-            if mine and theirs and mine != theirs:
+            if mine and theirs and fingerprints_differ(mine, theirs):
                 raise ValueError(
                     f"the runs cannot be paired: they were {verb} on different environments "
                     f"({mine} and {theirs}); use one environment for both, as compare does"

@@ -66,8 +66,7 @@ def _owner(env: Environment, certificate: Certificate, player: int | None) -> in
             "pass environment= to Graph.from_edges"
         )
     owner = graph.binding.player if player is None else checks.whole("player", player, least=0)
-    if difference := graph.binding.difference(Binding.of(env, owner)):
-        raise ValueError(f"the certificate does not match: it is for {difference}")
+    graph.binding.require(Binding.of(env, owner), "the certificate")
     if graph.num_actions > sum(env.action_space.sizes):  # type: ignore[union-attr]
         raise ValueError(f"the certificate's graph has action {graph.num_actions - 1}, which {name} lacks")
     if certificate.mixed:

@@ -15,8 +15,9 @@ from phasejax.certify.runtime.bundle import Bundle
 from phasejax.certify.runtime.kernel import Kernel
 from phasejax.certify.runtime.shielded import Shielded
 from phasejax.core import devices
-from phasejax.core.binding import Binding, plain
+from phasejax.core.binding import Binding
 from phasejax.core.environment import Environment
+from phasejax.core.identity import details, plain
 from phasejax.core.pytree import Frozen, static, take
 from phasejax.core.schedule import Schedule
 
@@ -36,6 +37,8 @@ class CarriedShield(Frozen):
     """The padding of a learned shield, whose `bundles` are kept unpadded."""
     model: Any = None
     """What a learned shield had learned."""
+    details: str = static(default="null")
+    """The rest of the environment's identity, as JSON."""
 
     @classmethod
     def of(cls, shielded: Shielded) -> "CarriedShield":
@@ -47,6 +50,7 @@ class CarriedShield(Frozen):
             parameters=parameters,
             environment=environment,
             mode=shielded.mode,
+            details=json.dumps(details(shielded.env, leaves=False), sort_keys=True),
         )
 
     def check(self, env: Environment) -> None:
@@ -57,14 +61,18 @@ class CarriedShield(Frozen):
             sides = [(environment, {}) for environment, _ in sides]
         elif seeds:
             sides[0] = self.environment, take(self.parameters, 0)
+        rests = json.loads(self.details), details(env, leaves=False)
         mine, theirs = (
             Binding(
-                name=name, version=version, player=0, parameters=json.dumps(json.loads(fixed) | plain(values))
+                name=name,
+                version=version,
+                player=0,
+                parameters=json.dumps(json.loads(fixed) | plain(values)),
+                details=rest,
             )
-            for (name, version, fixed), values in sides
+            for ((name, version, fixed), values), rest in zip(sides, rests, strict=True)
         )
-        if difference := mine.difference(theirs):
-            raise ValueError(f"the policy's shield does not match: it is for {difference}")
+        mine.require(theirs, "the policy's shield")
 
     def around(self, env: Environment) -> Shielded:
         """One seed's shield on `env`. It can be jitted."""

@@ -4,16 +4,13 @@ import contextlib
 import dataclasses
 import os
 import re
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from phasejax.agents.architectures import Architecture, Shared
-from phasejax.agents.checkpoints import claim, settings_of
 from phasejax.agents.course import Course
 from phasejax.agents.evaluation import scorer
 from phasejax.agents.methods.lagrangian import Lagrangian
@@ -26,18 +23,19 @@ from phasejax.analysis.shields.graphs import at_risk, check_game, graph_of
 from phasejax.analysis.shields.safety import EPISODES, safety
 from phasejax.certify.runtime.admission import shield
 from phasejax.certify.solver import solve
-from phasejax.core import checks, storage
-from phasejax.core.binding import digest
+from phasejax.core import checks
 from phasejax.core.compilation import persistent_cache
 from phasejax.core.environment import Environment
 from phasejax.envs.games import Game
+from phasejax.studies.run_folder import Entry, RunFolder, claim
 from phasejax.studies.shields.learned import LearnedShield
 from phasejax.studies.shields.report import Campaign, Condition
-from phasejax.studies.storage import load, save
+from phasejax.studies.storage import load
 
 DEFAULT_CONDITIONS = ("ippo", "lagrangian", "exact", "learned", "padded", "mixed")
 CONDITIONS = (*DEFAULT_CONDITIONS, "all_levels", "bayesian_mixture")
-_ENTRIES = re.compile(r"[a-z_]+(?:_r(?P<radius>\d[\dpe-]*))?-[0-9a-f]{16}")
+_PADDED = re.compile(r"padded_r(\d[\dpe-]*)")
+_PREFIXES = f"[a-z_]+|{_PADDED.pattern}"
 _LABELS = {"ippo": "IPPO", "lagrangian": "Lagrangian", "exact": "Exact shield", "learned": "Learned shield"}
 _VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     "mixed": ("mixed mode", {"fill": "egalitarian_mixed"}),
@@ -96,14 +94,12 @@ def shield_campaign(
     reference, players = course_of(game, plain), at_risk(game, base.players)
     with contextlib.ExitStack() as stack:
         stack.enter_context(persistent_cache())
-        folder = None if checkpoint is None else stack.enter_context(claim(checkpoint, _ENTRIES))
+        folder = None if checkpoint is None else stack.enter_context(claim(checkpoint, _PREFIXES))
         courses: dict[str, Course] = {}
         skipped = {}
         for name in names:
             if name == "padded":
-                kept = [
-                    r for r in _radii_in(folder) if folder and storage.exists(folder / _entry(*padded(r)))
-                ]
+                kept = [r for r in _radii_in(folder) if _holds(folder, *padded(r))]
                 courses |= dict(map(padded, sorted({*padding, *kept})))
             elif name == "exact":
                 certificates = [solve(graph_of(game, player), base.max_risk) for player in players]
@@ -117,17 +113,9 @@ def shield_campaign(
                 courses[name] = reference
             else:
                 courses[name] = course_of(game, dataclasses.replace(base, **_VARIANTS.get(name, ("", {}))[1]))
-        runs = _trained(courses, folder, base.body, progress)
+        runs, paths = _trained(courses, folder, progress)
         found = {
-            name: _condition(
-                game,
-                name,
-                run,
-                base.max_risk,
-                episodes,
-                audit,
-                folder and folder / _entry(name, courses[name]),
-            )
+            name: _condition(game, name, run, base.max_risk, episodes, audit, paths.get(name))
             for name, run in runs.items()
         }
     return Campaign(
@@ -152,28 +140,31 @@ def _checked_base(learned: LearnedShield | None, max_risk: float | None) -> Lear
     return base if max_risk is None else dataclasses.replace(base, max_risk=max_risk)
 
 
-def _entry(name: str, course: Course) -> str:
-    return f"{name}-{digest([settings_of(course)])[:16]}"
+def _radii_in(folder: RunFolder | None) -> set[float]:
+    names = map(_PADDED.fullmatch, folder.prefixes if folder else ())
+    return {float(name[1].replace("p", ".")) for name in names if name}
 
 
-def _radii_in(folder: Path | None) -> set[float]:
-    entries = (_ENTRIES.fullmatch(entry.name) for entry in (folder.iterdir() if folder else ()))
-    return {float(entry["radius"].replace("p", ".")) for entry in entries if entry and entry["radius"]}
+def _holds(folder: RunFolder | None, name: str, course: Course) -> bool:
+    entry = Entry.of(name, course)
+    return folder is not None and entry.name in folder.find([entry])
 
 
-def _trained(courses: dict[str, Course], folder: Path | None, body: Any, progress: bool) -> dict[str, Run]:
+def _trained(
+    courses: dict[str, Course], folder: RunFolder | None, progress: bool
+) -> tuple[dict[str, Run], dict[str, Path]]:
     """What the folder lacks is trained together, which keeps every core or device busy."""
-    paths = {name: folder / _entry(name, course) for name, course in courses.items()} if folder else {}
-    runs = {name: load(path, body=body) for name, path in paths.items() if storage.exists(path)}
+    entries = {name: Entry.of(name, course) for name, course in courses.items()} if folder else {}
+    found = folder.find(entries.values()) if folder else {}
+    runs = {name: load(found[e.name], body=e.body) for name, e in entries.items() if e.name in found}
     if missing := {name: course for name, course in courses.items() if name not in runs}:
-        scratch = folder and folder / f"training-{digest(paths[name].name for name in missing)[:16]}"
-        with progress_of("shield", missing, progress) as bar:
+        with (
+            progress_of("shield", missing, progress) as bar,
+            folder.training(missing, entries) if folder else contextlib.nullcontext() as scratch,
+        ):
             runs |= train_all(missing, bar, checkpoint=scratch)
-        if scratch and jax.process_index() == 0:
-            for name in missing:
-                save(paths[name], runs[name])
-            shutil.rmtree(scratch)
-    return {name: runs[name] for name in courses}
+    paths = {name: folder.path(entry) for name, entry in entries.items()} if folder else {}
+    return {name: runs[name] for name in courses}, paths
 
 
 def _label(name: str, method: Any) -> str:
