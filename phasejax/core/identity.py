@@ -8,6 +8,7 @@ import dataclasses
 import enum
 import hashlib
 import json
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -29,6 +30,7 @@ Details = dict[str, dict[str, Any]]
 """For each place in a value: `what` is there in words, and hashes of its `state` and its `code`."""
 
 _LONGEST_LISTED = 64
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=>)")
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
@@ -53,7 +55,7 @@ def plain(value: Any) -> Any:
     if _is_record(value):
         return {field.name: _inner(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {str(key): _inner(item) for key, item in value.items()}
+        return {_ADDRESS.sub("", str(key)): _inner(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_inner(item) for item in value]
     if callable(value):

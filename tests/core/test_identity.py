@@ -66,7 +66,7 @@ class Pair(NamedTuple):
 
 
 def holder(**fields):
-    return Holder(**vars(probe()), **fields)
+    return Holder(**vars(probe()) | fields)
 
 
 def defined(source, name="made", **known):
