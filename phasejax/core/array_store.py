@@ -1,6 +1,7 @@
 """Flat arrays in an orbax checkpoint, at any local path."""
 
 import contextlib
+import logging
 import re
 import shutil
 import tempfile
@@ -21,13 +22,13 @@ _ONE_AT_A_TIME = threading.Lock()  # Orbax numbers its operations for the whole 
 
 def write(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
     path = path.resolve()
-    with _checkpointer() as checkpointer:
-        if _is_safe(path):
-            checkpointer.save(path, arrays)
-            return
-        with _stand_in() as copy:
-            checkpointer.save(copy, arrays)
-            shutil.copytree(copy, path)
+    with contextlib.nullcontext(path) if _is_safe(path) else _stand_in() as place:
+        with _checkpointer() as checkpointer, _without_warning_of_empty_store():
+            checkpointer.save(place, arrays)
+        if not (place / _INDEX).exists():
+            _fill(place, arrays)
+        if place != path:
+            shutil.copytree(place, path)
 
 
 def read(path: Path, names: Iterable[str]) -> dict[str, np.ndarray]:
@@ -43,6 +44,29 @@ def read(path: Path, names: Iterable[str]) -> dict[str, np.ndarray]:
             if not (copy / _INDEX).exists():
                 _gather(path, copy)
             return checkpointer.restore(copy, restore_args=wanted)
+
+
+def _fill(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """On any host but the first, orbax lists NumPy arrays and leaves their values out of its store."""
+    import tensorstore
+
+    store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{path.as_posix()}/"}}
+    for name, array in arrays.items():
+        spec = {"driver": "zarr", "kvstore": store | {"path": f"{name}/"}}
+        target = tensorstore.open(spec, create=True, dtype=array.dtype, shape=array.shape).result()
+        target.write(array).result()
+
+
+@contextlib.contextmanager
+def _without_warning_of_empty_store() -> Iterator[None]:
+    def is_shown(record: logging.LogRecord) -> bool:
+        return "Skipping merge of OCDBT" not in str(record.msg)
+
+    logging.getLogger("absl").addFilter(is_shown)
+    try:
+        yield
+    finally:
+        logging.getLogger("absl").removeFilter(is_shown)
 
 
 def _gather(path: Path, copy: Path) -> None:

@@ -176,8 +176,7 @@ def is_key(value: Any) -> bool:
 
 def key_parts(key: Any) -> tuple[str, np.ndarray]:
     """A typed key's generator and bits."""
-    import jax
-
+    jax = sys.modules["jax"]  # Whoever made the key has imported it.
     with jax.ensure_compile_time_eval():
         return str(jax.random.key_impl(key)), np.asarray(jax.random.key_data(key))
 

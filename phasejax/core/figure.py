@@ -12,7 +12,7 @@ from phasejax.core import paths
 class Figure(figure.Figure):
     """A notebook shows a plain figure only once pyplot has been used. This one shows by itself."""
 
-    def savefig(self, fname: Any, **options: Any) -> None:  # type: ignore[override]
+    def savefig(self, fname: Any, **options: Any) -> None:
         super().savefig(paths.local(fname) if isinstance(fname, str | os.PathLike) else fname, **options)
 
     def _repr_png_(self) -> bytes:

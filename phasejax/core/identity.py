@@ -197,8 +197,8 @@ def _entry(what: str, value: Any, *, listed: bool, lenient: bool = False) -> dic
 
 def _as_traced(value: Any, leaves: bool) -> Any:
     """A pytree as jit sees it, so that passing through jit changes nothing."""
-    import jax
-
+    if (jax := sys.modules.get("jax")) is None:  # Certificates do without it.
+        return value
     try:
         found, structure = jax.tree.flatten(value)
     except ValueError:  # A dict whose keys have no order.

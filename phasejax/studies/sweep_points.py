@@ -55,7 +55,7 @@ def resolve(
     _refuse_clash(unmarked & accepted.keys())
     world = env(**arguments) if callable(env) else env
     check_single_agent(world, "sweep")
-    fields = unmarked & {field.name for field in dataclasses.fields(world)}  # type: ignore[arg-type]
+    fields = unmarked & {field.name for field in dataclasses.fields(world)}
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
         _refuse_clash(fields)
     elif fields and world is env:

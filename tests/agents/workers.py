@@ -8,7 +8,7 @@ import jax
 import phasejax as pj
 from phasejax.agents import checkpoints
 from phasejax.core import storage
-from tests.probes import train
+from tests.probes import assert_same, train
 
 SHORT = {"architecture": pj.Multipolicy(), "updates": 6, "seeds": 3, "evaluations": 2}
 LONG = SHORT | {"updates": 100}
@@ -30,6 +30,9 @@ def work(out, options, checkpoint=None, announce=None, *, often=True):
         storage.write = announced
     run = train(checkpoint=checkpoint, **options)
     pj.save(out, run)  # On every host, as a script that is the same everywhere does.
+    if host := jax.process_index():
+        pj.save(f"{out}-{host}", run)
+        assert_same(pj.load(f"{out}-{host}"), run)
 
 
 def serve(out, checkpoint, pipe):
