@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from phasejax.agents import metrics
 from phasejax.agents.course import Course, begin_seed
 from phasejax.agents.identity import Identity
 from phasejax.core import devices, locks, paths, storage
@@ -225,6 +226,8 @@ def _restore(
 
     def fetch(path: Any, wanted: Any) -> np.ndarray:
         name = _name(prefix, path)
+        if name not in arrays and name.endswith(f"/totals/{metrics.NO_LEGAL_ACTION}"):
+            return np.zeros((len(course.seeds), *wanted.shape), wanted.dtype)  # Older runs did not count it.
         if name not in arrays or (wanted is not ... and arrays[name].shape[1:] != wanted.shape):
             raise ValueError(
                 f"the checkpoint's {name} does not fit; it is from another network or environment"

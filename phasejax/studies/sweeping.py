@@ -19,7 +19,6 @@ from phasejax.agents.session import progress_of, train_all
 from phasejax.agents.settings import PPO
 from phasejax.agents.training import Seeds
 from phasejax.core import checks, devices
-from phasejax.core.compilation import persistent_cache
 from phasejax.core.environment import Environment
 from phasejax.studies.comparison import Architectures, matched_courses, named_architectures
 from phasejax.studies.run_folder import Entry, claim
@@ -84,7 +83,6 @@ def sweep(
     taken |= {"steps", *(name for job in jobs for name in job.point)}
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(persistent_cache())
         folder = None
         if checkpoint is not None:
             folder = stack.enter_context(claim(checkpoint, "run", episodes=episodes, stochastic=stochastic))
@@ -162,7 +160,10 @@ def _groups(jobs: list[_Job]) -> Iterator[list[_Job]]:
     """Enough learners to fill the machine and no more, with those of one shape together."""
     shapes: dict[Any, list[_Job]] = {}
     for job in jobs:
-        shapes.setdefault(devices.signature(devices.to_host(job.course.plan)), []).append(job)
+        # On an accelerator the architectures share a program, so a point's jobs stay together.
+        plan = job.course.plan
+        shaping = plan if devices.on_cpu() else (plan[0].env, plan[0].ppo)
+        shapes.setdefault(devices.signature(devices.to_host(shaping)), []).append(job)
     room = (
         LEARNERS_A_CORE * devices.cores()
         if devices.on_cpu()

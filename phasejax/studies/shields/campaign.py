@@ -24,7 +24,6 @@ from phasejax.analysis.shields.safety import EPISODES, safety
 from phasejax.certify.runtime.admission import shield
 from phasejax.certify.solver import solve
 from phasejax.core import checks
-from phasejax.core.compilation import persistent_cache
 from phasejax.core.environment import Environment
 from phasejax.envs.games import Game
 from phasejax.studies.run_folder import Entry, RunFolder, claim
@@ -93,7 +92,6 @@ def shield_campaign(
     plain = Shared(**{field.name: getattr(base, field.name) for field in dataclasses.fields(Shared)})
     reference, players = course_of(game, plain), at_risk(game, base.players)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(persistent_cache())
         folder = None if checkpoint is None else stack.enter_context(claim(checkpoint, _PREFIXES))
         courses: dict[str, Course] = {}
         skipped = {}
