@@ -45,8 +45,12 @@ class _Weights(nn.Module):
 
     @nn.compact
     def __call__(self) -> tuple[Float[Array, "inputs outputs"], Float[Array, " outputs"]]:
-        kernel = self.param("kernel", orthogonal(math.sqrt(2)), (self.inputs, self.outputs))
-        return kernel, self.param("bias", nn.initializers.zeros, (self.outputs,), jnp.float32)
+        def draw() -> Array:
+            return orthogonal(math.sqrt(2))(self.make_rng("params"), (self.inputs, self.outputs))
+
+        # `self.param` would trace the initialiser again at every use.
+        kernel = self.variable("params", "kernel", draw)
+        return kernel.value, self.variable("params", "bias", jnp.zeros, self.outputs, jnp.float32).value
 
 
 def orthogonal(gain: float) -> Callable[..., Float[Array, "inputs outputs"]]:

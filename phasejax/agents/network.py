@@ -151,6 +151,7 @@ class Network:
         return body.apply({"params": params[part]}, features)
 
 
+@jax.jit
 def dwell_table(schedule: Schedule) -> Dwells:
     """The duration of each occurrence of each phase; 0 where there is no such block."""
     table = jnp.zeros((schedule.phases, schedule.max_occurrences), jnp.int32)

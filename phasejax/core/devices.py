@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from phasejax.core import compilation
 
@@ -82,7 +82,7 @@ class Batch:
     rows: list[int]
     size: int
     compiled: Any
-    sharding: NamedSharding
+    sharding: Sharding
 
     def split(self) -> list["Batch"]:
         """A batch for each call."""
@@ -110,7 +110,9 @@ def programs(
     for row in range(jax.process_index(), len(items), jax.process_count()):
         groups[signature(items[row])].append(row)
     devices = local_devices()
-    sharding = NamedSharding(Mesh(np.array(devices), (_AXIS,)), PartitionSpec(_AXIS))
+    # A mesh is part of an array's type, so with one, programs would share no trace.
+    spread = NamedSharding(Mesh(np.array(devices), (_AXIS,)), PartitionSpec(_AXIS))
+    sharding = spread if len(devices) > 1 else SingleDeviceSharding(devices[0])
 
     def lower(rows: list[int], size: int) -> Any:
         def place(leaf: np.ndarray) -> jax.ShapeDtypeStruct:
@@ -205,10 +207,10 @@ def _one_at_a_time() -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def _mapped(function: Callable[..., Tree], sharding: NamedSharding, brief: bool) -> Any:
+def _mapped(function: Callable[..., Tree], sharding: Sharding, brief: bool) -> Any:
     mapped: Callable[..., Tree] = functools.partial(across, function)
-    options = compilation.options(sharding.mesh.devices.flat[0].platform, brief=brief)
-    if sharding.mesh.size > 1:
+    options = compilation.options(next(iter(sharding.device_set)).platform, brief=brief)
+    if isinstance(sharding, NamedSharding):
         spec = sharding.spec
         mapped = jax.shard_map(mapped, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
     return jax.jit(mapped, out_shardings=sharding, compiler_options=options)

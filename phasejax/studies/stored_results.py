@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from phasejax.agents.policy import Policy
+from phasejax.agents.run import Run
 from phasejax.core import records
 
 _MODULES = {
@@ -52,6 +53,8 @@ def unpack(arrays: records.Arrays, metadata: Mapping[str, Any], *, body: Any = N
     bodies = [] if body is None else list(body) if isinstance(body, list | tuple) else [body]
     item = records.decode(metadata["contents"], CLASSES, arrays, bodies)
     for holder in getattr(item, "runs", {"": item}).values():
+        if isinstance(holder, Run):
+            vars(holder.ppo).setdefault("precision", "float32")  # Version 0.1.0 had no other.
         policy = getattr(holder, "policy", holder)
         if isinstance(policy, Policy) and policy.architecture.body is not None:
             _check_body(policy)

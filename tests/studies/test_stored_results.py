@@ -11,6 +11,7 @@ import pytest
 
 import phasejax as pj
 from phasejax.agents.methods.names import NAMED
+from phasejax.agents.settings import complete
 from phasejax.core import records
 from phasejax.studies.stored_results import CLASSES, pack, unpack
 from tests.probes import ROLLOUT, assert_same, ppo, probe, train
@@ -51,6 +52,7 @@ def test_the_first_formats_still_open():
     assert str(study.explanation)
     assert_same(study.runs["multipolicy"], run)
     assert_same(run.policy[0], policy)
+    assert run.ppo == complete(ppo(), probe())
     np.testing.assert_array_equal(pj.evaluate(probe(), run.policy).reward_per_step, [1, 1])
     bundle = pj.load(SAVED / "bundle-1")
     assert_same(jax.device_get(type(bundle).solve(bundle.kernel)), bundle)
