@@ -1,7 +1,9 @@
 """Differences between two methods that were trained with the same seeds."""
 
 import bisect
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -10,20 +12,27 @@ from scipy import stats
 POWER = 0.8
 RESAMPLES = 10_000
 MOST_SEEDS = 10_000
+ROUNDING = 4 * float(np.finfo(np.float32).eps)
+"""Of a score, as a share of its size."""
+SAME = 1e-5
+"""Values that agree to this share of their size tie: sums of the same rewards in another order do."""
+SMALLEST_P = float(np.finfo(float).tiny)
 
 Interval = tuple[float, float]
+Scores = Float[np.ndarray, " seeds"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Difference:
-    """A mean over seeds. With under two seeds there is no interval, and with none the mean is NaN."""
+    """A mean over seeds. With under two seeds there is no interval, and with none nothing was measured."""
 
     mean: float
     interval: Interval | None
-    """Student's t. Verdicts rest on this one."""
+    """Student's t. Verdicts rest on this one. It is unbounded while the seeds tie and are too few."""
     bootstrap: Interval | None
     """The percentile bootstrap, which is too narrow with few seeds."""
     p_value: float | None
+    """Where the seeds tie there is no t statistic, and it is the chance of such a tie."""
     seeds: int
     """How many counted. A seed that is NaN on either side does not."""
     seeds_needed: int | None
@@ -36,19 +45,56 @@ class Difference:
         return 0 if self.interval is None else (self.interval[0] > 0) - (self.interval[1] < 0)
 
     def __str__(self) -> str:
-        interval = "" if self.interval is None else " [{:+.4g}, {:+.4g}]".format(*self.interval)
-        return f"{self.mean:+.4g}{interval}"
+        return describe(self, "+.4g")
+
+    def _json_fields(self) -> dict[str, Any]:
+        return vars(self) | ({} if self.seeds else {"mean": None})
 
 
-def over_seeds(values: Float[np.ndarray, " seeds"], alpha: float = 0.05) -> Difference:
-    """The mean of one value a seed, such as a paired difference, with its intervals at level 1 − `alpha`."""
-    values = np.asarray(values, float)
-    values = values[np.isfinite(values)]
+UNMEASURED = Difference(mean=0.0, interval=None, bootstrap=None, p_value=None, seeds=0, seeds_needed=None)
+"""A term that there was nothing to measure on. Its mean adds nothing to a sum, and is never shown."""
+
+
+def describe(difference: Difference, form: str) -> str:
+    if not difference.seeds:
+        return "not measured"
+    mean = format(difference.mean, form)
+    if difference.interval is None:
+        return mean
+    if is_tied(difference):
+        return f"{mean} ({difference.seeds} seeds tie)"
+    return f"{mean} [{difference.interval[0]:{form}}, {difference.interval[1]:{form}}]"
+
+
+def is_tied(difference: Difference) -> bool:
+    return (
+        difference.interval is not None and not 0 < difference.interval[1] - difference.interval[0] < np.inf
+    )
+
+
+def between(first: Scores, second: Scores, alpha: float = 0.05) -> Difference:
+    """`first` minus `second`, seed by seed."""
+    return over_seeds(first - second, alpha, base=second)
+
+
+def over_seeds(values: Scores, alpha: float = 0.05, *, base: Scores | None = None) -> Difference:
+    """The mean of one value a seed, such as a paired difference, with its intervals at level 1 − `alpha`.
+
+    For a difference, `base` is the scores that were subtracted. They tell rounding and ties apart.
+    """
+    values = np.ma.filled(np.ma.asarray(values, float), np.nan)
+    whole = np.isfinite(values)
+    values, base = values[whole], None if base is None else np.asarray(base, float)[whole]
     count, mean = len(values), float(values.mean()) if len(values) else np.nan
     if count < 2:
         return Difference(
             mean=mean, interval=None, bootstrap=None, p_value=None, seeds=count, seeds_needed=None
         )
+    rounding = 0.0 if base is None else ROUNDING * float(np.nan_to_num(np.abs(base)).max())
+    if np.ptp(values) <= (tolerance := max(SAME * abs(mean), rounding)):
+        # Equal differences only agree in sign. Two constant scores split cleanly, as in Barnard's test.
+        odds = 4 if base is not None and np.ptp(base) <= tolerance else 2
+        return _tie(mean if np.abs(values).min() > rounding else 0.0, count, alpha, odds)
     deviation = float(values.std(ddof=1))
     error = deviation / np.sqrt(count)
     margin = float(stats.t.isf(alpha / 2, count - 1) * error)
@@ -59,9 +105,23 @@ def over_seeds(values: Float[np.ndarray, " seeds"], alpha: float = 0.05) -> Diff
         mean=mean,
         interval=(mean - margin, mean + margin),
         bootstrap=(float(low), float(high)),
-        p_value=float(2 * stats.t.sf(abs(mean) / error, count - 1)) if error else float(mean == 0),
+        p_value=max(SMALLEST_P, float(2 * stats.t.sf(abs(mean) / error, count - 1))),
         seeds=count,
         seeds_needed=_seeds_needed(abs(mean) / deviation, count, alpha) if undecided else None,
+    )
+
+
+def _tie(mean: float, count: int, alpha: float, odds: int) -> Difference:
+    """Scores that take few values often tie by luck: for each sign, as often as once in `odds` a seed."""
+    p_value = max(SMALLEST_P, 2 * float(odds) ** -count) if mean else 1.0
+    undecided = mean != 0 and p_value >= alpha
+    return Difference(
+        mean=mean,
+        interval=(-math.inf, math.inf) if undecided else (mean, mean),
+        bootstrap=(mean, mean),
+        p_value=p_value,
+        seeds=count,
+        seeds_needed=math.floor(math.log2(2 / alpha) / math.log2(odds)) + 1 if undecided else None,
     )
 
 

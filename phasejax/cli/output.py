@@ -14,14 +14,16 @@ def check_picture(path: Path | None) -> None:
     """Before the long work, and not after it."""
     if path and path.suffix.lower() not in _PICTURES:
         raise ValueError(f"--plot {path} must end in one of {', '.join(_PICTURES)}")
-    if path and not path.parent.is_dir():
+    if path and not path.expanduser().parent.is_dir():
         raise ValueError(f"--plot {path}: there is no folder {path.parent}")
 
 
 def plain(value: Any) -> Any:
-    """What JSON can hold: NaN and infinity become null."""
+    """What JSON can hold: NaN, infinity and what was not measured become null."""
+    if hasattr(value, "_json_fields"):
+        return plain(value._json_fields())
     if dataclasses.is_dataclass(value):
-        return plain(vars(value))
+        return plain({name: item for name, item in vars(value).items() if not name.startswith("_")})
     if isinstance(value, np.ndarray | np.generic):
         return plain(value.tolist())
     if isinstance(value, dict):

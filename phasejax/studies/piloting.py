@@ -9,6 +9,7 @@ import numpy as np
 from phasejax.agents.settings import PPO
 from phasejax.agents.training import Seeds
 from phasejax.analysis.paired import Difference, over_seeds
+from phasejax.analysis.regimes.explanation import ONE_PHASE
 from phasejax.analysis.regimes.results import Result
 from phasejax.core import checks
 from phasejax.core.environment import Environment
@@ -25,11 +26,11 @@ class Pilot(Result):
     advice: str
     """One of "share", "specialise" and "undecided"."""
     leaning: str | None
-    """The side that the projection is on, however weakly. None with one seed."""
+    """The side that the projection is on, however weakly. None with one seed, one phase or no trend."""
     confidence: float | None
     """The chance that `leaning` is right, given the seeds' spread: the lower of those now and projected.
 
-    It cannot foresee a turn that the learning curves have not begun. None with one seed.
+    It cannot foresee a turn that the learning curves have not begun. None where `leaning` is.
     """
     reason: str
     now: Difference
@@ -46,8 +47,9 @@ class Pilot(Result):
             if self.confidence is None
             else f" Leaning to {self.leaning}, {min(self.confidence, 0.99):.0%} sure."
         )
+        later = f"{self.projected} projected" if self.projected.seeds else "no projection"
         return (
-            f"{self.study}\n\nSpecialists minus shared: {self.now} now, and {self.projected} projected to "
+            f"{self.study}\n\nSpecialists minus shared: {self.now} now, and {later} to "
             f"{self.steps:,} steps.\nAdvice: {self.advice}.{sure} {self.reason}"
         )
 
@@ -95,9 +97,10 @@ def advise(study: Study, steps: int) -> Pilot:
     now = study.difference("multipolicy", "shared")
     doublings = max(0.0, math.log2(steps / study.steps["shared"]))
     trend = _trend(study, "multipolicy") - _trend(study, "shared")
-    projected = over_seeds(
-        study.scores["multipolicy"] - study.scores["shared"] + doublings * trend, study.alpha
-    )
+    gaps = study.scores["multipolicy"] - study.scores["shared"]
+    if doublings:
+        gaps = gaps + doublings * trend
+    projected = over_seeds(gaps, study.alpha, base=study.scores["shared"])
     side = 1 if projected.mean > 0 else -1
     leaning, why = "specialise" if side > 0 else "share", study.explanation
     chances = [
@@ -106,10 +109,13 @@ def advise(study: Study, steps: int) -> Pilot:
         if gap.p_value is not None
     ]
     advice = "undecided"
-    if len(chances) < 2:
-        reason = "An interval needs at least two whole pairs of seeds."
-    elif doublings and len(study.runs["multipolicy"].curve_steps) < 3:
+    leans = len(chances) == 2 and projected.mean != 0 and not (study._one_phase and side > 0)
+    if study._one_phase and study.verdict != "share":
+        reason = ONE_PHASE
+    elif now.interval is not None and doublings and len(study.runs["multipolicy"].curve_steps) < 3:
         reason = "The pilot is too short to show a trend; raise share."
+    elif len(chances) < 2:
+        reason = "An interval needs at least two whole pairs of seeds."
     elif not now.sign:
         reason = "The seeds do not part the two yet; raise share or seeds."
     elif projected.sign != now.sign:
@@ -122,8 +128,8 @@ def advise(study: Study, steps: int) -> Pilot:
         advice, reason = leaning, "The lead is clear now, and its trend does not undo it."
     return Pilot(
         advice=advice,
-        leaning=leaning if len(chances) == 2 else None,
-        confidence=min(chances) if len(chances) == 2 else None,
+        leaning=leaning if leans else None,
+        confidence=min(chances) if leans else None,
         reason=reason,
         now=now,
         projected=projected,
@@ -133,9 +139,12 @@ def advise(study: Study, steps: int) -> Pilot:
 
 
 def _trend(study: Study, name: str) -> np.ndarray:
-    """Each seed's least-squares gain for a doubling of the steps, over the last two doublings."""
+    """Each seed's least-squares gain for a doubling of the steps, over the last two doublings.
+
+    It is NaN where they hold only one point.
+    """
     run = study.runs[name]
     doublings = np.log2(run.curve_steps)
     recent = doublings >= doublings[-1] - 2
     centred = doublings[recent] - doublings[recent].mean()
-    return np.asarray(run.curve, float)[:, recent] @ centred / (centred @ centred or 1)
+    return np.asarray(run.curve, float)[:, recent] @ centred / (centred @ centred or np.nan)

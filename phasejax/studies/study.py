@@ -13,11 +13,13 @@ from jaxtyping import Float
 from phasejax.agents.architectures import Multipolicy, Shared
 from phasejax.agents.evaluation import Evaluation
 from phasejax.agents.run import Run
-from phasejax.analysis.paired import Difference, over_seeds
+from phasejax.analysis.paired import Difference, between, is_tied
 from phasejax.analysis.regimes.ages import RewardByAge
-from phasejax.analysis.regimes.explanation import Explanation
+from phasejax.analysis.regimes.explanation import ONE_PHASE, Explanation
 from phasejax.analysis.regimes.results import seed_mean, table
 from phasejax.analysis.regimes.yardsticks import Yardstick
+from phasejax.analysis.shifts.figures import at_home
+from phasejax.analysis.shifts.means import p_text
 from phasejax.core import checks, markup
 
 if TYPE_CHECKING:
@@ -88,18 +90,22 @@ class Study:
 
     @property
     def verdict(self) -> str:
-        """One of "share", "specialise" and "undecided", from the interval of Multipolicy minus Shared."""
-        return _VERDICTS[self._contrast.sign if self._contrast else 0]
+        """One of "share", "specialise" and "undecided", from the interval of Multipolicy minus Shared.
+
+        A single phase is never told to specialise.
+        """
+        sign = self._contrast.sign if self._contrast else 0
+        return _VERDICTS[min(sign, 0) if self._one_phase else sign]
 
     @property
     def seeds_needed(self) -> int | None:
         """For an undecided verdict, an estimate of the seeds that would decide it, if one can be made."""
-        return self._contrast.seeds_needed if self._contrast else None
+        return self._contrast.seeds_needed if self._contrast and not self._one_phase else None
 
     def difference(self, first: str, second: str) -> Difference:
         """`first` minus `second`, paired by seed."""
         first, second = (checks.choice("architecture", name, self.runs) for name in (first, second))
-        return over_seeds(self.scores[first] - self.scores[second], self.alpha)
+        return between(self.scores[first], self.scores[second], self.alpha)
 
     def to_frame(self, *, curves: bool = False) -> "DataFrame":
         """A row for each architecture and seed; with `curves`, for each evaluation during training too."""
@@ -131,14 +137,14 @@ class Study:
         figure = draw(self, ["curves", "finals", *["ages"] * bool(self.by_age)])
         figure.suptitle(f"{self.environment}. Verdict: {self.verdict}", parse_math=False)
         if path is not None:
-            figure.savefig(path, dpi=150)
+            figure.savefig(at_home(path), dpi=150)
         return figure
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page: the verdict, curves, reward by phase age and the settings."""
         from phasejax.studies.study_page import page
 
-        Path(path).write_text(page(self), encoding="utf-8")
+        Path(path).expanduser().write_text(page(self), encoding="utf-8")
 
     def __str__(self) -> str:
         notes = [*self._divergences(), self._conclusion(), *self._explanations()]
@@ -197,14 +203,28 @@ class Study:
         contrast = self._contrast
         if contrast is None:
             return "A verdict needs both a Shared and a Multipolicy."
-        if contrast.interval is None:
+        if self._one_phase:
+            return f"{ONE_PHASE} Any difference comes from the networks and their inputs."
+        if contrast.interval is None or contrast.p_value is None:
             return "An interval needs at least two whole pairs of seeds."
         if contrast.sign:
             leader = "Specialists lead" if contrast.sign > 0 else "The shared policy leads"
-            return f"{leader} by {abs(contrast.mean):.3g} a step (p = {contrast.p_value:.2g})."
+            return f"{leader} by {abs(contrast.mean):.3g} a step ({p_text(contrast.p_value)})."
+        if is_tied(contrast) and contrast.mean:
+            return (
+                f"All {contrast.seeds} seeds give the same difference, as so few can by luck "
+                f"({p_text(contrast.p_value)}). "
+                f"If they keep agreeing, {contrast.seeds_needed} seeds would decide it."
+            )
         if contrast.seeds_needed is None:
             return "The two are so alike that no practical number of seeds would part them."
         return f"If the difference is as measured, about {contrast.seeds_needed:,} seeds would decide it."
+
+    @property
+    def _one_phase(self) -> bool:
+        """The schedule has one, or no episode met a second, as on the view that `fix_phase` gives."""
+        met = np.isfinite(np.concatenate([each.reward_by_phase for each in self.evaluations.values()])).any(0)
+        return len(met) == 1 or int(met.sum()) == 1
 
     @property
     def _contrast(self) -> Difference | None:

@@ -29,6 +29,7 @@ img { width: 100%; min-width: 36rem }
 
 def page(study: Study) -> str:
     scores = study.scores
+    by_seed = ([score if np.isfinite(score) else "diverged" for score in own] for own in scores.values())
     sections = {
         "Scores": markup.table(*study._table()) + markup.paragraphs(*study._divergences()),
         "Why": markup.paragraphs(*study._explanations()),
@@ -36,9 +37,7 @@ def page(study: Study) -> str:
         "Reward by phase age": _image(study, ("ages",), "Reward by phase age")
         if study.by_age
         else markup.paragraphs("It was not measured. Call compare on the whole schedule, with explain=True."),
-        "Reward a step, by seed": markup.table(
-            ["seed", *scores], zip(study.seeds, *scores.values(), strict=True)
-        ),
+        "Reward a step, by seed": markup.table(["seed", *scores], zip(study.seeds, *by_seed, strict=True)),
         "Settings": _settings(study),
     }
     body = "\n".join(f"<h2>{title}</h2><section>{part}</section>" for title, part in sections.items() if part)

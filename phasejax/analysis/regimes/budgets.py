@@ -60,6 +60,8 @@ def sample_threshold(
     points = np.array([checks.whole("each of steps", count) for count in steps], np.int64)
     if len(points) < 2 or np.any(np.diff(points) <= 0):
         raise ValueError(f"steps must list at least two budgets, in rising order, not {list(steps)}")
+    if np.ma.is_masked(rewards):
+        rewards = np.ma.filled(np.ma.asarray(rewards, float), np.nan)
     curves = np.array(rewards, float, ndmin=3)
     if np.ndim(rewards) not in (2, 3) or curves.shape[1] != len(points):
         raise ValueError(
@@ -68,7 +70,7 @@ def sample_threshold(
         )
     whole = np.isfinite(curves).all((1, 2))
     if not whole.any():
-        raise ValueError("every seed has rewards that are not finite, so there is no curve to read")
+        raise ValueError("every seed has rewards that are masked or not finite, so there is no curve to read")
     mean = seed_mean(curves[whole])
     if limit is not None and (np.shape(limit) not in ((), mean.shape[1:]) or not np.isfinite(limit).all()):
         raise ValueError(f"limit must be one finite number, or one for each of {mean.shape[1]} phases")

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
 from scipy import stats
 
-from phasejax.analysis.paired import Difference, Interval, over_seeds
+from phasejax.analysis.paired import UNMEASURED, Difference, Interval, Scores, over_seeds
 from phasejax.analysis.regimes.ages import RewardByAge
 from phasejax.analysis.regimes.recovery import RecoveryTime
 from phasejax.analysis.regimes.results import Result, by_phase, check_alpha, ratio, seed_mean, table
@@ -20,7 +21,7 @@ FARTHEST = 100
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Terms(Result):
-    """ω, λ, G and K of each phase, or of each occurrence. The term of an empty window is 0."""
+    """ω, λ, G and K of each phase, or of each occurrence. An empty window's term is 0, and not shown."""
 
     weight: Float[np.ndarray, " parts"]
     """ω: the share of the evaluation."""
@@ -48,9 +49,16 @@ class Terms(Result):
         )
 
     def __str__(self) -> str:
-        means = map(seed_mean, (self.gain, self.cost, self.advantage))
+        shown = self._json_fields()
+        means = map(seed_mean, (shown["gain"], shown["cost"], self.advantage))
         rows = zip(range(len(self.weight)), self.weight, self.transient_share, *means, strict=True)
         return table(("", "weight", "transient share", "gain G", "cost K", "advantage"), rows)
+
+    def _json_fields(self) -> dict[str, Any]:
+        return vars(self) | {
+            "gain": np.where(self.transient_share < 1, self.gain, np.nan),
+            "cost": np.where(self.transient_share > 0, self.cost, np.nan),
+        }
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -60,6 +68,7 @@ class Decomposition(Result):
     difference: Difference
     transient_share: float
     gain: Difference
+    """Like `cost`, it has no seeds where its window is empty."""
     cost: Difference
     phases: Terms
     occurrences: Terms
@@ -83,17 +92,29 @@ class Decomposition(Result):
 
     @property
     def verdict(self) -> str:
-        """From `bounds`, which are wider than the interval of `difference`."""
+        """From `bounds`, which are wider than the interval of `difference`. One phase never specialises."""
         low, high = self.bounds or (0, 0)
-        return "specialise" if low > 0 else "share" if high < 0 else "undecided"
+        if low > 0 and len(self.phases.weight) > 1:
+            return "specialise"
+        return "share" if high < 0 else "undecided"
 
     def summary(self) -> str:
-        return (
-            f"The transient is {self.transient_share:.0%} of the time. In it sharing gains K = {self.cost}; "
-            f"after it specialists gain G = {self.gain}."
-        )
+        cost, gain = f"sharing gains K = {self.cost}", f"specialists gain G = {self.gain}"
+        if self.transient_share == 0:
+            return f"There is no transient, so its cost K was not measured. Throughout, {gain}."
+        if self.transient_share == 1:
+            return f"No block settles, so the settled gain G was not measured. In the transient {cost}."
+        return f"The transient is {self.transient_share:.0%} of the time. In it {cost}; after it {gain}."
+
+    def _json_fields(self) -> dict[str, Any]:
+        if self.thresholds is None:
+            return vars(self)
+        share = self.phases.transient_share
+        return vars(self) | {"thresholds": np.where((share > 0) & (share < 1), self.thresholds, np.nan)}
 
     def crossing(self) -> str:
+        if self.transient_share in (0, 1):
+            return "Without both terms, no dwell can be found at which these policies would swap places."
         if self.crossing_dwell is None:
             return "The seeds show no dwell at which these policies would swap places."
         leader = "specialists" if self.longer_favours == "specialists" else "the shared policy"
@@ -108,7 +129,10 @@ class Decomposition(Result):
 
     def __str__(self) -> str:
         bounds = "none with one seed" if self.bounds is None else "[{:+.4g}, {:+.4g}]".format(*self.bounds)
-        total = f"Specialists minus shared: {self.difference}. Bounds: {bounds}, so {self.verdict}."
+        if self.bounds is not None and not math.isfinite(self.bounds[0]):
+            bounds = "none while the seeds tie"
+        alone = "; there is only one phase" * (len(self.phases.weight) == 1)
+        total = f"Specialists minus shared: {self.difference}. Bounds: {bounds}{alone}, so {self.verdict}."
         return "\n".join(
             [f"phase{self.phases}".replace("\n", "\n     "), total, self.summary(), self.crossing()]
         )
@@ -149,13 +173,16 @@ def decompose(
         cost=ratio(shared.sum(early) - specialists.sum(early), early.sum(1)),
     )
     phases, whole = occurrences.grouped(shared.order), occurrences.grouped(0 * shared.order)
-    bounds, thresholds = _bounds(phases, alpha)
-    gain, cost = over_seeds(whole.gain[:, 0], alpha), over_seeds(whole.cost[:, 0], alpha)
+    base = shared.reward_per_step
+    difference = over_seeds(phases.advantage @ phases.weight, alpha, base=base)
+    bounds, thresholds = _bounds(phases, difference, alpha, base)
+    gain = over_seeds(whole.gain[:, 0], alpha, base=base) if late.any() else UNMEASURED
+    cost = over_seeds(whole.cost[:, 0], alpha, base=base) if early.any() else UNMEASURED
     # Noise alone makes two curves cross. One side must clearly lead in the transient, and the other after it.
     later = gain.sign if gain.sign == cost.sign else 0
     dwell, interval, favoured = _crossing(specialists, shared, lengths, later, alpha)
     return Decomposition(
-        difference=over_seeds(phases.advantage @ phases.weight, alpha),
+        difference=difference,
         transient_share=float(whole.transient_share[0]),
         gain=gain,
         cost=cost,
@@ -192,10 +219,12 @@ def _limits(values: Float[np.ndarray, "seeds parts"], alpha: float) -> tuple[np.
     return values.mean(0) - margin, values.mean(0) + margin
 
 
-def _bounds(phases: Terms, alpha: float) -> tuple[Interval | None, np.ndarray | None]:
+def _bounds(
+    phases: Terms, difference: Difference, alpha: float, base: Scores
+) -> tuple[Interval | None, np.ndarray | None]:
     """A sum of margins is never under the margin of the sum, so the bounds keep at least their level."""
     whole = np.isfinite(phases.advantage).all(1)
-    if whole.sum() < 2:
+    if difference.interval is None:
         return None, None
     (least_gain, most_gain), (least_cost, most_cost) = (
         _limits(x[whole], alpha) for x in (phases.gain, phases.cost)
@@ -203,8 +232,14 @@ def _bounds(phases: Terms, alpha: float) -> tuple[Interval | None, np.ndarray | 
     share = phases.transient_share
     low = phases.weight @ ((1 - share) * least_gain - share * most_cost)
     high = phases.weight @ ((1 - share) * most_gain - share * least_cost)
-    sure_gain = np.maximum(least_gain, 0)
-    return (float(low), float(high)), ratio(sure_gain, sure_gain + np.maximum(most_cost, 0))
+    # Seeds that tie give a margin of 0, which is no evidence.
+    bounds = min(float(low), difference.interval[0]), max(float(high), difference.interval[1])
+    gains, costs = (
+        np.array([over_seeds(part, alpha, base=base[whole]).interval for part in x[whole].T])
+        for x in (phases.gain, phases.cost)
+    )
+    sure_gain = np.maximum(gains[:, 0], 0)
+    return bounds, ratio(sure_gain, sure_gain + np.maximum(costs[:, 1], 0))
 
 
 def _crossing(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from phasejax.agents.run import Run
-from phasejax.analysis.paired import Difference, over_seeds
+from phasejax.analysis.paired import UNMEASURED, Difference, between
 from phasejax.analysis.regimes import ages, recovery, settled
 from phasejax.analysis.regimes.ages import RewardByAge
 from phasejax.analysis.regimes.decomposition import Decomposition, decompose
@@ -27,6 +27,7 @@ REGIMES = {
     "Share, or coordinate them.",
     "uncertain": "The seeds do not part the two. Multihead lies between them; or add seeds.",
 }
+ONE_PHASE = "There is only one phase, and so nothing to specialise in."
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -58,11 +59,13 @@ class Explanation(Result):
         doubt = " on average, but the seeds leave it open" * bool(low <= LARGE * self.learned < high)
         level = ("high" if self.heterogeneous else "low") + doubt
         still = " The specialists were still improving." * _still_improving(self.improvement, self.learned)
+        meaning, loss = REGIMES[self.regime], f"Heterogeneity is {level}: H = {self.heterogeneity.mean}."
+        if len(self.gaps.optimum) == 1:
+            meaning, loss = ONE_PHASE, "Heterogeneity was not measured."
         return "\n".join(
             [
-                f"Regime: {self.regime}. {REGIMES[self.regime]}{still}",
-                f"  From the same settled states specialists gain {self.gaps.gain}. "
-                f"Heterogeneity is {level}: H = {self.heterogeneity.mean}.",
+                f"Regime: {self.regime}. {meaning}{still}",
+                f"  From the same settled states specialists gain {self.gaps.gain}. {loss}",
                 f"  {self.decomposition.summary()}",
                 f"  {self.decomposition.crossing()}",
             ]
@@ -123,7 +126,9 @@ def diagnose(
     learned = abs(float(gaps.optimum.mean() - untrained))
     quarter = max(1, training.shape[1] // 4)
     recent = training[:, -2 * quarter :]
-    improvement = over_seeds(recent[:, -quarter:].mean(1) - recent[:, :quarter].mean(1), alpha)
+    improvement = UNMEASURED
+    if training.shape[1] > 1:
+        improvement = between(recent[:, -quarter:].mean(1), recent[:, :quarter].mean(1), alpha)
     return by_age, Explanation(
         regime=regime_of(decomposition.difference, gaps.gain, heterogeneity.mean, improvement, learned),
         decomposition=decomposition,

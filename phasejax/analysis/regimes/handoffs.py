@@ -94,10 +94,11 @@ def boundary_intervention(
         law: (measure(specialists, entry=law), measure(shared, entry=law)) for law in ("carried", "reset")
     }
     carried, reset = (first.reward_per_step - second.reward_per_step for first, second in by_age.values())
+    bases = {law: second.reward_per_step for law, (_, second) in by_age.items()}
     return Intervention(
-        carried=over_seeds(carried, alpha),
-        reset=over_seeds(reset, alpha),
-        effect=over_seeds(reset - carried, alpha),
+        carried=over_seeds(carried, alpha, base=bases["carried"]),
+        reset=over_seeds(reset, alpha, base=bases["reset"]),
+        effect=over_seeds(reset - carried, alpha, base=bases["carried"]),
         by_age=by_age,
     )
 

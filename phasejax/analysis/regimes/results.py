@@ -17,12 +17,16 @@ class Result:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    cells = [
-        header,
-        *([f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows),
-    ]
+    """NaN, which stands for what was not measured, shows as a dash."""
+    cells = [header, *(list(map(_text, row)) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _text(cell: Any) -> str:
+    if not isinstance(cell, float):
+        return str(cell)
+    return "-" if np.isnan(cell) else f"{cell:.4g}"
 
 
 def check_alpha(alpha: float) -> float:

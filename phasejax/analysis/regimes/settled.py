@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from phasejax.analysis.paired import Difference, over_seeds
+from phasejax.analysis.paired import UNMEASURED, Difference, between, over_seeds
 from phasejax.analysis.regimes.pairing import check_paired
 from phasejax.analysis.regimes.probes import Probe, Trace, Trained, seeds_of
 from phasejax.analysis.regimes.results import Result, by_phase, check_alpha, ratio, seed_mean, table
@@ -23,9 +24,13 @@ class Heterogeneity(Result):
     phases: Float[np.ndarray, "seeds phases"]
     """H of each phase. It is negative where the others play a phase better than its own specialist."""
     mean: Difference
+    """It has no seeds where there is only one phase."""
+
+    def _json_fields(self) -> dict[str, Any]:
+        return vars(self) | ({} if self.mean.seeds else {"phases": np.nan * self.phases})
 
     def __str__(self) -> str:
-        own, loss = np.diagonal(seed_mean(self.transfer)), seed_mean(self.phases)
+        own, loss = np.diagonal(seed_mean(self.transfer)), seed_mean(self._json_fields()["phases"])
         rows = zip(range(len(own)), own, own - loss, loss, strict=True)
         return f"{table(('phase', 'own specialist', 'the others', 'H'), rows)}\nMean H: {self.mean}"
 
@@ -117,9 +122,8 @@ def from_transfers(
     loss = (
         ratio(np.where(played, weights * (own[..., None] - transfer), 0).sum(-1), weights.sum(-1)) + 0 * own
     )
-    return Heterogeneity(
-        transfer=transfer, phases=loss, mean=over_seeds(loss @ _time_shares(schedule), alpha)
-    )
+    mean = over_seeds(loss @ _time_shares(schedule), alpha, base=(own - loss) @ _time_shares(schedule))
+    return Heterogeneity(transfer=transfer, phases=loss, mean=mean if played.any() else UNMEASURED)
 
 
 def from_settled(
@@ -131,7 +135,7 @@ def from_settled(
         if optimum is None
         else np.full(own.shape[1], optimum, float)
     )
-    gain = over_seeds((own - other) @ _time_shares(schedule), alpha)
+    gain = between(own @ _time_shares(schedule), other @ _time_shares(schedule), alpha)
     return LearningGaps(optimum=best, shared=best - other, specialists=best - own, gain=gain)
 
 

@@ -27,12 +27,13 @@ class Yardstick(Result):
 
     def share(self, scores: Float[ArrayLike, "*shape"]) -> Float[np.ndarray, "*shape"]:
         """`scores` as a share of `value`; NaN where that is not positive, as a share then means nothing."""
-        return np.asarray(scores, float) / (self.value if self.value > 0 else np.nan)
+        return np.ma.filled(np.ma.asarray(scores, float), np.nan) / (self.value if self.value > 0 else np.nan)
 
     def __str__(self) -> str:
         scripted = ""
         if self.scripted is not None:
-            scripted = f", and a scripted policy earns {self.scripted:.4g} ({self.share(self.scripted):.0%})"
+            share = f" ({self.share(self.scripted):.0%})" * (self.value > 0)
+            scripted = f", and a scripted policy earns {self.scripted:.4g}{share}"
         return f"The {self.name} is {self.value:.4g} a step{scripted}."
 
 

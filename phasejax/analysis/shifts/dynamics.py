@@ -39,7 +39,7 @@ class DynamicsShift:
     counts: Int[np.ndarray, "cells 2"] = field(repr=False)
     mean_rewards: Float[np.ndarray, "cells 2"] = field(repr=False)
     successor_distance: Float[np.ndarray, " cells"] = field(repr=False)
-    """Total variation between the successors seen. Sampling alone keeps it above 0."""
+    """Total variation between the successors seen. Sampling keeps it above 0. NaN without successors."""
     reward_p: Float[np.ndarray, " cells"] = field(repr=False)
     """Like `successor_p`, already corrected for the number of tests."""
     successor_p: Float[np.ndarray, " cells"] = field(repr=False)
@@ -54,9 +54,11 @@ class DynamicsShift:
         strongest = np.lexsort((-self.counts.sum(axis=1), p_values))[: min(5, np.sum(p_values < self.alpha))]
         for cell in strongest:
             before, after = self.mean_rewards[cell]
+            distance = self.successor_distance[cell]
+            apart = "" if np.isnan(distance) else f", successors {distance:.2f} apart"
             lines.append(
                 f"  state {self.state[cell]}, action {self.action[cell]}: reward {before:+.3g} to "
-                f"{after:+.3g}, successors {self.successor_distance[cell]:.2f} apart"
+                f"{after:+.3g}{apart}"
             )
         return "\n".join(lines)
 
@@ -85,6 +87,7 @@ def dynamics_shift(before: Transitions, after: Transitions, *, alpha: float = 0.
     if coverage < 0.95:
         verdict += f" Only {percent(round(coverage, 2))} of the steps are in cells that both batches visited."
     steps = [cell.step for cell in cells]
+    distances = [math.nan if before.successor is None else total_variation(cell.successors) for cell in cells]
     return DynamicsShift(
         moved=p_value < alpha,
         rewards_moved=rewards > 0,
@@ -97,7 +100,7 @@ def dynamics_shift(before: Transitions, after: Transitions, *, alpha: float = 0.
         action=before.action[steps],
         counts=counts,
         mean_rewards=np.array([cell.mean_rewards for cell in cells]),
-        successor_distance=np.array([total_variation(cell.successors) for cell in cells]),
+        successor_distance=np.array(distances),
         reward_p=reward_p,
         successor_p=successor_p,
     )
@@ -132,4 +135,4 @@ def _holm(p_values: Float[np.ndarray, "cells 2"]) -> Float[np.ndarray, "cells 2"
     order = np.argsort(p_values, axis=None)[:tests]
     adjusted = np.ones(p_values.shape)
     adjusted.flat[order] = np.maximum.accumulate(p_values.flat[order] * np.arange(tests, 0, -1))
-    return np.minimum(adjusted, 1)
+    return np.clip(adjusted, series.SMALLEST_P, 1)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import TYPE_CHECKING
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from phasejax.analysis.shifts import figures, series
-from phasejax.analysis.shifts.means import Shift, measure, p_text, warn
+from phasejax.analysis.shifts.means import SAME, Shift, measure, p_text, warn
 from phasejax.core import checks
 
 if TYPE_CHECKING:
@@ -61,21 +62,31 @@ def recovery(
 
     margin, alpha = checks.number("margin", margin, above=0), series.as_level(alpha)
     paired, autocorrelated = checks.flag("paired", paired), checks.flag("autocorrelated", autocorrelated)
-    first = series.as_series("before", before)
+    first, second, third = series.as_phases(paired, before=before, during=during, after=after)
+    rounding = series.rounding_of(before, during, after)
     change, remainder = (
-        measure(first, later, alpha=alpha, paired=paired, autocorrelated=autocorrelated)
-        for later in (series.as_series("during", during), series.as_series("after", after))
+        measure(first, later, alpha=alpha, paired=paired, autocorrelated=autocorrelated, rounding=rounding)
+        for later in (second, third)
     )
     left, error, freedom = remainder.difference, remainder.standard_error, remainder.degrees_of_freedom
     if 0 < error < math.inf:
         p_value = float(special.stdtr(freedom, (abs(left) - margin) / error))
         reach = -float(special.stdtrit(freedom, alpha)) * error
     else:
-        reach = remainder.interval[1] - left
+        reach = error
         p_value = float(abs(left) + reach >= margin)
+    # Episodes that tie show no spread. All of them fall on one side of their median with this chance.
+    groups = [third - first] if paired else [first, third]
+    chance = max(0.5 ** len(group) * (np.ptp(group) <= SAME * margin) for group in groups)
+    p_value = float(max(p_value, chance, series.SMALLEST_P))
+    reach = math.inf if chance >= alpha else reach
     where = f"the third phase is {left:+.3g} from the first, in [{left - reach:.3g}, {left + reach:.3g}]"
     if p_value < alpha:
         verdict = f"Recovered: {where}, within the margin of {margin:g} ({p_text(p_value)})."
+    elif reach == math.inf:
+        verdict = (
+            f"Cannot tell: the third phase is {left:+.3g} from the first, but so few episodes show no spread."
+        )
     elif abs(left) - reach > margin:
         verdict = f"Not recovered: {where}, beyond the margin of {margin:g}. Something else has changed."
     else:

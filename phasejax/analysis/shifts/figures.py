@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,8 +37,13 @@ def save(figure: "Figure", path: str | PathLike[str] | None) -> "Figure":
         if axes.get_legend_handles_labels()[0]:
             axes.legend(fontsize=8, frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=3)
     if path is not None:
-        figure.savefig(path, dpi=130)
+        figure.savefig(at_home(path), dpi=130)
     return figure
+
+
+def at_home(target: Any) -> Any:
+    """A path with its ~ expanded. An open file stays as it is."""
+    return Path(target).expanduser() if isinstance(target, str | PathLike) else target
 
 
 def shift(result: "Shift") -> "Figure":
@@ -105,7 +111,8 @@ def scan(result: "Scan") -> "Figure":
 
 
 def _phase_means(axes: Any, names: Sequence[str], means: Sequence[float], spreads: Sequence[float]) -> None:
-    axes.errorbar(names, means, spreads, fmt="o", color=BLUE, capsize=4, label="mean ± one deviation")
+    known = np.where(np.isfinite(spreads), spreads, np.nan)
+    axes.errorbar(names, means, known, fmt="o", color=BLUE, capsize=4, label="mean ± one deviation")
     axes.set(ylabel="episode return", xlim=(-0.5, len(names) - 0.5))
 
 

@@ -4,7 +4,7 @@ import bisect
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MOST_EPISODES = 10**15
+SAME = 1e-6
+"""A phase's episodes tie if they differ by under this share of the shift."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Shift:
     counts: tuple[int, int]
     means: tuple[float, float]
     deviations: tuple[float, float]
+    """Infinite for a phase of one episode, which shows none."""
     degrees_of_freedom: float
     alpha: float
     power: float
@@ -52,7 +55,8 @@ class Shift:
 
     def power_at(self, size: float) -> float:
         """The chance that an experiment like this one shows a true shift of `size`."""
-        return _power(checks.number("size", size), self.standard_error, self.degrees_of_freedom, self.alpha)
+        error = self.standard_error if math.isfinite(self.detectable) else math.inf
+        return _power(checks.number("size", size), error, self.degrees_of_freedom, self.alpha)
 
     def episodes_for(self, size: float) -> int | None:
         """Episodes a phase that show a true shift of `size` with probability `power`."""
@@ -77,12 +81,12 @@ class Shift:
         ):
             spread = f", deviation {deviation:.4g}" if count > 1 else ""
             rows.append((name, f"mean {mean:.4g}{spread}, n = {count:,}"))
-        if math.isfinite(self.standard_error):
+        if math.isfinite(self.detectable):
             low, high = self.interval
             estimate = f"{self.difference:+.4g}, standard error {self.standard_error:.4g}"
             interval = f"{percent(1 - self.alpha)} interval [{low:.4g}, {high:.4g}]"
             rows.append(("difference", f"{estimate}, {interval}"))
-        if self.episodes_needed is not None:
+        if self.episodes_needed is not None and math.isfinite(self.detectable):
             needs = f"one of {self.size:.3g} needs {self.episodes_needed:,} episodes a phase"
             rows.append(("power", f"{percent(self.power)} for a shift of {self.detectable:.3g}; {needs}"))
         return rows
@@ -101,7 +105,7 @@ def shift(
     """Test whether the mean return moved: Welch's test, two-sided.
 
     Args:
-        before: One return an episode, in the order played.
+        before: One return an episode, in the order played. Masked values are left out.
         after: The same, after the suspected change.
         alpha: The rate of false alarms.
         paired: Entry i of both shares a seed or a start, so test the differences.
@@ -109,11 +113,14 @@ def shift(
         power: The chance of detection at which `detectable` and `episodes_needed` are stated.
         size: The shift that `episodes_needed` is for; by default, the observed one.
     """
+    paired = checks.flag("paired", paired)
+    first, second = series.as_phases(paired, before=before, after=after)
     result = measure(
-        series.as_series("before", before),
-        series.as_series("after", after),
+        first,
+        second,
         alpha=series.as_level(alpha),
-        paired=checks.flag("paired", paired),
+        paired=paired,
+        rounding=series.rounding_of(before, after),
         autocorrelated=checks.flag("autocorrelated", autocorrelated),
         power=checks.number("power", power, above=0.5, most=0.9999),
         size=None if size is None else abs(checks.number("size", size)),
@@ -131,24 +138,35 @@ def measure(
     autocorrelated: bool = False,
     power: float = 0.8,
     size: float | None = None,
+    rounding: float = series.ROUNDING,
 ) -> Shift:
     """`shift` on checked arguments. Its warnings are listed and not raised."""
     from scipy import special
 
-    groups = [_differences(before, after)] if paired else [before, after]
+    rounding *= max(np.abs(before).max(), np.abs(after).max())
+    groups = [
+        series.without_rounding(each, rounding) for each in ([after - before] if paired else [before, after])
+    ]
     means = (_mean(before), _mean(after))
     difference = _mean(groups[0]) if paired else means[1] - means[0]
+    if abs(difference) <= rounding and not any(map(np.ptp, groups)):
+        difference = 0.0
     size = abs(difference) if size is None else size
-    estimate = series.dependent_noise if autocorrelated else series.independent_noise
-    noise = tuple(map(estimate, groups)) if min(map(len, groups)) > 1 else ()
+    noise = _noise(groups, autocorrelated, alpha)
     error, freedom = _welch(noise)
     if 0 < error < math.inf:
         p_value = float(2 * special.stdtr(freedom, -abs(difference) / error))
         reach = -float(special.stdtrit(freedom, alpha / 2)) * error
         detectable = _detectable(freedom, alpha, power) * error
     else:
-        p_value = _chance_of_clean_split(groups) if difference and noise else 1.0
-        reach = detectable = 0.0 if noise and (p_value < alpha or not difference) else math.inf
+        p_value = 0.0 if difference and noise else 1.0
+        reach = detectable = 0.0 if noise else math.inf
+    if p_value < alpha or not error:
+        # Episodes that tie show no spread, and so make any difference look certain.
+        chance = _chance_of_ties(groups, SAME * abs(difference)) if difference else _clean_split(groups)
+        p_value = max(p_value, chance, series.SMALLEST_P)
+        if chance >= alpha:
+            reach = detectable = math.inf
     return Shift(
         difference=difference,
         standard_error=error,
@@ -192,19 +210,18 @@ def _mean(values: Series) -> float:
 
 
 def _deviation(values: Series) -> float:
-    return math.sqrt(series.independent_noise(values).variance) if len(values) > 1 else 0.0
+    return math.sqrt(series.independent_noise(values).variance) if len(values) > 1 else math.inf
 
 
-def _differences(before: Series, after: Series) -> Series:
-    if len(before) != len(after):
-        raise ValueError(
-            f"a paired test needs equal counts, not {len(before):,} before and {len(after):,} after"
-        )
-    differences = after - before
-    rounding = 4 * np.spacing(max(np.abs(before).max(), np.abs(after).max()))
-    if np.ptp(differences) > rounding:
-        return differences
-    return np.full(len(before), differences.mean() if abs(differences.mean()) > rounding else 0.0)
+def _noise(groups: Sequence[Series], autocorrelated: bool, alpha: float) -> tuple[Noise, ...]:
+    if min(map(len, groups)) < 2:
+        return ()
+    noise = tuple(map(series.dependent_noise if autocorrelated else series.independent_noise, groups))
+    if any(part.outlasts_series for part in noise) and series.drift_p(np.concatenate(groups)) < alpha / 2:
+        # Too steady for a random walk, so the allowance for one would only hide a real change of the mean.
+        steady = (series.dependent_noise(group, may_walk=False) for group in groups)
+        return tuple(replace(part, outlasts_series=True) for part in steady)
+    return noise
 
 
 def _welch(noise: Sequence[Noise]) -> tuple[float, float]:
@@ -218,8 +235,21 @@ def _welch(noise: Sequence[Noise]) -> tuple[float, float]:
     )
 
 
-def _chance_of_clean_split(groups: Sequence[Series]) -> float:
-    """With no spread there is no t statistic, so count the shufflings that would look as clean."""
+def _chance_of_ties(groups: Sequence[Series], tolerance: float) -> float:
+    """Twice the share of shufflings in which a phase that ties would tie at that value; 0 if none ties."""
+    from scipy import special
+
+    tied = [group for group in groups if np.ptp(group) <= tolerance]
+    if len(tied) != 1 or len(groups) == 1:
+        return _clean_split(groups) if tied else 0.0
+    pooled, count = np.concatenate(groups), len(tied[0])
+    alike = np.sum(np.abs(pooled - tied[0][0]) <= tolerance)
+    ways = special.betaln(len(pooled) - count + 1, count) - special.betaln(alike - count + 1, count)
+    return min(1.0, 2 * math.exp(ways))
+
+
+def _clean_split(groups: Sequence[Series]) -> float:
+    """The share of shufflings, or of signs for pairs, that part the phases completely."""
     from scipy import special
 
     if len(groups) == 1:
@@ -274,10 +304,13 @@ def _verdict(difference: float, error: float, p_value: float, alpha: float, dete
     change = f"the mean {'rose' if difference > 0 else 'fell'} by {abs(difference):.3g}"
     if error == math.inf:
         return "Cannot tell: one episode shows no spread to measure against. Each phase needs at least two."
+    if error == 0 and not difference and detectable:
+        return "Cannot tell: nothing varies and nothing differs, but so few episodes can tie by chance."
     if error == 0 and not difference:
         return "No shift: nothing varies and nothing differs. An outcome too rare to appear may still have."
-    if error == 0 and p_value >= alpha:
-        return f"Cannot tell: {change} with no variance, but so few episodes can split that way by chance."
+    if detectable == math.inf:
+        where = " in one phase" * (error > SAME * abs(difference))
+        return f"Cannot tell: {change} with no variance{where}, but so few episodes can tie by chance."
     if error == 0:
         return f"Moved: {change}, with no variance to explain it ({p_text(p_value)})."
     if not difference:
@@ -293,10 +326,7 @@ def _doubts(groups: Sequence[Series], noise: Sequence[Noise], autocorrelated: bo
     if not autocorrelated and any(map(series.looks_dependent, groups)):
         doubts.append(series.DEPENDENT)
     if any(part.outlasts_series for part in noise):
-        doubts.append(
-            "the returns trend, or stay correlated for much of the series, so even the corrected standard "
-            "error may be too small; use longer phases, or compare the means of independent runs"
-        )
+        doubts.append(series.TRENDING)
     if skew := series.evident_skew(*groups):
         # Like phases cancel each other's skew. What is left in the statistic is what bends its tails.
         variance = sum(part.variance / part.count for part in noise)

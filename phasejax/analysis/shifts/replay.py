@@ -35,7 +35,7 @@ class Staleness:
     reward_floor: Float[np.ndarray, " points"]
     """Sampling alone takes any gap on the curves past its floor with probability at most alpha."""
     successor_gap: Float[np.ndarray, " points"]
-    """Total variation between buffered and fresh successors."""
+    """Total variation between buffered and fresh successors. Like its floor, NaN without successors."""
     successor_floor: Float[np.ndarray, " points"]
     stale: Bool[np.ndarray, " points"]
     coverage: Float[np.ndarray, " points"]
@@ -49,9 +49,13 @@ class Staleness:
 
     def __str__(self) -> str:
         lines = [self.verdict, "   drift  reward gap (floor)  successor gap (floor)  coverage"]
+        successors = [
+            "not measured" if np.isnan(gap) else f"{gap:.3f} ({floor:.3f})"
+            for gap, floor in zip(self.successor_gap, self.successor_floor, strict=True)
+        ]
         lines += [
             f"  {self.drift[at]:6.3g}  {self.reward_gap[at]:9.3f} ({self.reward_floor[at]:.3f})"
-            f"  {self.successor_gap[at]:14.3f} ({self.successor_floor[at]:.3f})"
+            f"  {successors[at]:>22}"
             f"  {self.coverage[at]:8.0%}{'  stale' * bool(self.stale[at])}"
             for at in range(len(self.drift))
         ]
@@ -79,6 +83,8 @@ def staleness(
     checks.whole("the number of fresh batches", len(batches), most=200)
     alpha = checks.number("alpha", alpha, least=1e-3, most=0.5)
     generator = np.random.default_rng(checks.whole("seed", seed, least=0))
+    if np.ma.is_masked(drift):
+        raise ValueError("drift has masked values; leave out those batches")
     points = (
         np.arange(float(len(batches))) if drift is None else series.as_series("drift", drift, each="a batch")
     )
@@ -97,6 +103,8 @@ def staleness(
         floors.append(np.sort(dealt[:, 1:], axis=1)[:, -repeats])
         coverage.append(replayed / len(buffer))
     gap, floor = np.transpose(gaps), np.transpose(floors)
+    if buffer.successor is None:
+        gap[1] = floor[1] = np.nan
     stale = np.any(gap > floor * (1 + 1e-9), axis=0)
     verdict = "Not shown to be stale: every gap lies within its noise floor."
     if stale.any():

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -21,6 +21,8 @@ BATCHES_A_WINDOW = 50
 """A longer window moves in strides: nearer positions would say almost the same."""
 VALUES_AT_ONCE = 2**13
 SMALLEST_ALPHA = 1e-3
+FAR = 4
+"""Windows' means lie far apart beyond this many deviations within a typical window."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +31,12 @@ class Scan:
 
     moved: bool
     p_value: float
-    """For the whole scan. It comes from resampling, and is never below about alpha / 10."""
+    """For the whole scan. It comes from resampling, and but for a trend is never below about alpha / 10."""
     location: int | None
-    """The index of the first episode after the strongest change; None when none is shown."""
+    """The index of the first episode after the strongest change; None when none is shown.
+
+    For a steady trend it is where one step fits best.
+    """
     changes: tuple[int, ...]
     """The same for every change, in order."""
     differences: tuple[float, ...]
@@ -73,10 +78,12 @@ def scan(
     """Find where the mean of `returns` changed, when nobody logged it.
 
     The threshold comes from scanning copies of the log that can hold no change: shuffled ones, or with
-    `autocorrelated`, ones whose cosines have random signs, which keeps the dependence.
+    `autocorrelated`, ones whose cosines have random signs, which keeps the dependence. Those keep a
+    trend too, so that has a test of its own.
 
     Args:
-        returns: One return an episode, in the order played.
+        returns: One return an episode, in the order played. Masked values are left out, and still counted
+            in positions.
         window: Episodes on each side of a position; by default a tenth of the log. A longer one sees
             smaller changes and slower drift, and a shorter one tells near changes apart.
         alpha: The chance of any false alarm in the whole scan.
@@ -84,6 +91,7 @@ def scan(
         seed: For the resampling.
     """
     values = series.as_series("returns", returns)
+    values = series.without_rounding(values, series.rounding_of(returns) * np.abs(values).max())
     alpha = checks.number("alpha", alpha, least=SMALLEST_ALPHA, most=0.5)
     autocorrelated = checks.flag("autocorrelated", autocorrelated)
     generator = np.random.default_rng(checks.whole("seed", seed, least=0))
@@ -109,32 +117,55 @@ def scan(
     positions = (width + np.arange(len(statistic))) * stride
     summits = _summits(statistic, threshold, width)
     located = [_best_split(values, positions[at], window, np.sign(statistic[at])) for at in summits]
+    drift = 2 * series.drift_p(values) if autocorrelated and not located else 1.0
+    if drift < alpha:
+        half = len(values) // 2
+        rise = np.sign(values[half:].mean() - values[:half].mean())
+        located, p_value = [_best_split(values, half, half, rise)], drift
     changes = sorted(set(located))
     sums = np.concatenate([[0], np.cumsum(batches)])
-    centred = np.arange(len(statistic)) + width // 2
-    doubts: tuple[str, ...] = ()
-    if not autocorrelated:
-        residuals = np.concatenate([part - part.mean() for part in np.split(values, changes)])
+    level = (sums[width:] - sums[:-width]) / width
+    residuals = np.concatenate([part - part.mean() for part in np.split(values, changes)])
+    if autocorrelated:
+        doubts = (series.TRENDING,) * (drift < alpha or _wanders(residuals, window))
+    else:
         doubts = (series.DEPENDENT,) * series.looks_dependent(residuals)
     warn(doubts)
+
+    episodes = np.size(returns)
+    place = np.flatnonzero(series.unmasked(returns)) if episodes > len(values) else None
+
+    def given(at: Any) -> Any:
+        """Positions in `returns`, which count its masked values too."""
+        return np.asarray(at, int) if place is None else place[np.asarray(at, int)]
+
+    verdict = _verdict(given(located).tolist(), episodes, window, p_value)
+    course = "from {:.3g} to {:.3g}".format(*level[sorted([level.argmin(), level.argmax()])])
+    if drift < alpha:
+        verdict = f"Moved: a steady trend takes a window's mean {course} ({p_text(p_value)})."
+    elif autocorrelated and doubts and not located:
+        verdict = (
+            f"Cannot tell: a window's mean drifts {course}, but returns this dependent can wander so far. "
+            "A shorter window sees a brief change, or one near an end."
+        )
     return Scan(
         moved=bool(changes),
         p_value=p_value,
-        location=located[0] if located else None,
-        changes=tuple(changes),
+        location=int(given(located[0])) if located else None,
+        changes=tuple(given(changes).tolist()),
         differences=tuple(
             float(values[at : at + window].mean() - values[max(0, at - window) : at].mean()) for at in changes
         ),
-        verdict=_verdict(located, len(values), window, p_value),
+        verdict=verdict,
         window=window,
-        episodes=len(values),
+        episodes=episodes,
         threshold=threshold,
         alpha=alpha,
         autocorrelated=autocorrelated,
         warnings=doubts,
-        positions=positions,
+        positions=given(positions),
         statistic=statistic,
-        level=(sums[centred + width] - sums[centred]) / width,
+        level=level[width // 2 :][: len(statistic)],
     )
 
 
@@ -191,6 +222,15 @@ def _summits(statistic: Float[np.ndarray, " looks"], threshold: float, width: in
             summits.append(at)
             same_sign[max(0, at - width + 1) : at + width] = True
     return summits
+
+
+def _wanders(values: Series, window: int) -> bool:
+    """Whether slow movement dominates the log. The copies then move as much, and hide any change."""
+    if series.dependent_noise(values).outlasts_series:
+        return True
+    windows = values[: len(values) // window * window].reshape(-1, window)
+    means = np.append(windows.mean(axis=1), values[-window:].mean())
+    return bool(np.ptp(means) > FAR * np.median(windows.std(axis=1))) and series.looks_dependent(values)
 
 
 def _best_split(values: Series, position: int, window: int, sign: float) -> int:

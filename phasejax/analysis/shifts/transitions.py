@@ -21,6 +21,7 @@ class Transitions:
 
     A state, an action or a successor is a number or a row of numbers, such as a one-hot observation;
     equal rows are the same state. Bin continuous ones first. Without `successor`, only rewards are compared.
+    A step with a masked value is left out.
     """
 
     state: Shaped[np.ndarray, "steps ..."]
@@ -31,13 +32,15 @@ class Transitions:
     def __init__(
         self, state: ArrayLike, action: ArrayLike, reward: ArrayLike, successor: ArrayLike | None = None
     ) -> None:
-        rewards = series.as_series("reward", reward, each="a step")
-        vars(self).update(
-            state=_labels("state", state, len(rewards)),
-            action=_labels("action", action, len(rewards)),
-            reward=rewards,
-            successor=None if successor is None else _labels("successor", successor, len(rewards)),
-        )
+        rewards, steps = series.as_series("reward", reward, each="a step"), np.size(reward)
+        given = {"state": state, "action": action} | ({} if successor is None else {"successor": successor})
+        labels = {name: _labels(name, values, steps) for name, values in given.items()}
+        shown = [np.broadcast_to(series.unmasked(values), steps) for values in (reward, *given.values())]
+        if not (whole := np.all(shown, axis=0)).any():
+            raise ValueError("every step has a masked value")
+        if not whole.all():
+            rewards, labels = rewards[whole[shown[0]]], {name: each[whole] for name, each in labels.items()}
+        vars(self).update({"successor": None} | labels, reward=rewards)
 
     def __len__(self) -> int:
         return len(self.reward)
@@ -101,7 +104,7 @@ def _labels(name: str, values: Any, steps: int) -> Shaped[np.ndarray, "steps ...
         raise TypeError(f"{name} must hold numbers, not values of type {array.dtype}")
     if array.shape[:1] != (steps,) or not array.size:
         raise ValueError(f"{name} must have one entry for each of {steps:,} rewards, not shape {array.shape}")
-    if (bad := np.argwhere(~np.isfinite(array))).size:
+    if (bad := np.argwhere(~(np.isfinite(array) | np.ma.getmask(values)))).size:
         raise ValueError(f"{name}[{bad[0, 0]}] is not finite")
     return array
 
@@ -135,7 +138,12 @@ def _numbered(*tables: Shaped[np.ndarray, "steps columns"]) -> Int[np.ndarray, "
 
 def _reward_bins(rewards: Float[np.ndarray, " steps"]) -> Int[np.ndarray, " steps"]:
     """Each value alone when there are few, else about equal shares. The batch plays no part in this."""
-    _, rank, counts = np.unique(rewards, return_inverse=True, return_counts=True)
+    values, rank, counts = np.unique(rewards, return_inverse=True, return_counts=True)
+    if len(values) <= 4 * REWARD_BINS:
+        # 0.1 is the same reward in a float32 buffer and in a float64 one.
+        apart = np.diff(values) > np.minimum(series.SINGLE_ROUNDING * np.abs(values[1:]), 0.01)
+        rank = np.append(0, np.cumsum(apart))[rank]
+        counts = np.bincount(rank)
     if len(counts) <= REWARD_BINS:
         return rank
     middle = (np.cumsum(counts) - counts / 2) / len(rewards)

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from jaxtyping import Float
 
-from phasejax.analysis.paired import Difference, Interval, over_seeds
+from phasejax.analysis.paired import Difference, Interval, between, describe, over_seeds
 from phasejax.analysis.regimes.results import Result, table
 from phasejax.analysis.regimes.yardsticks import has_yardstick, yardstick
+from phasejax.analysis.shifts.figures import at_home
 from phasejax.core.figure import Figure
 from phasejax.studies.paper.exhibit import GAP, REWARD, Exhibit, Measured, Trained
 from phasejax.studies.paper.measures import SAFE_GOAL
@@ -31,7 +32,7 @@ class Cell:
     values: Float[np.ndarray, " seeds"]
     mean: float
     interval: Interval | None
-    """95%, by Student's t."""
+    """95%, by Student's t. It is unbounded while the seeds tie and are too few."""
     share: float | None
     """A reward as a share of the environment's `yardstick`."""
     paper: float | None
@@ -60,7 +61,7 @@ class Reproduction(Result):
         if self.figure is None:
             raise ValueError(f"{self.name} is a table, and has no picture; print it, or use to_frame()")
         if path is not None:
-            self.figure.savefig(path, dpi=110)
+            self.figure.savefig(at_home(path), dpi=110)
         return self.figure
 
     def to_frame(self) -> "DataFrame":
@@ -98,7 +99,7 @@ def cells_of(trained: Trained, measured: Measured) -> list[Cell]:
         if method == GAP:
             difference, theirs = own, paper
         elif method != baseline and quantity in (REWARD, SAFE_GOAL):
-            difference = over_seeds(values - measured[baseline, quantity])
+            difference = between(values, measured[baseline, quantity])
             if paper is not None and (baseline, quantity) in row.paper:
                 theirs = paper - row.paper[baseline, quantity]
         cells.append(
@@ -138,16 +139,15 @@ def _ranking(ours: Difference | None, theirs: float | None) -> str | None:
 
 def _texts(cell: Cell) -> list[str]:
     def shown(value: object, form: str) -> str:
-        return "" if value is None else format(value, form)
+        return "" if value is None or (isinstance(value, float) and np.isnan(value)) else format(value, form)
 
-    interval = "" if cell.interval is None else " [{:.4g}, {:.4g}]".format(*cell.interval)
     counted = int(np.isfinite(cell.values).sum())
     return [
         cell.row,
         cell.method,
         cell.quantity,
         str(counted) if counted == len(cell.seeds) else f"{counted} of {len(cell.seeds)}",
-        f"{cell.mean:.4g}{interval}",
+        describe(over_seeds(cell.values), ".4g"),
         shown(cell.share, ".0%"),
         shown(cell.paper, ".4g"),
         *(
