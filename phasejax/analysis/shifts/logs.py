@@ -1,29 +1,19 @@
-"""Episode returns from CSV logs, Stable-Baselines3's monitor files among them."""
+"""Episode returns from other programs' logs: tables, Stable-Baselines3, TensorBoard and Weights & Biases."""
 
-import csv
-import itertools
-import math
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import codecs
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Shaped
+from jaxtyping import Bool, Float, Shaped
 
+from phasejax.analysis.shifts import events, runs
+from phasejax.analysis.shifts.means import warn
+from phasejax.analysis.shifts.series import Series
+from phasejax.analysis.shifts.sheets import SEPARATORS, EmptyLogError
 from phasejax.core import checks
-
-RETURN_NAMES = ("return", "returns", "episode_return", "reward", "rewards", "episode_reward", "r")
-SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
-HEADER_ROWS = 100
-MOST_BYTES = 2**28
-NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
-SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?", re.IGNORECASE)
-
-Row = tuple[int, list[str]]
-"""A line number and its cells."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,176 +24,192 @@ class Log:
     phases: Shaped[np.ndarray, " episodes"] | None
     """Each episode's label, as text; None when the log has no phase column."""
     columns: tuple[str, ...]
-    """Every column of the file."""
+    """Every column of the file, or every tag."""
+    steps: Float[np.ndarray, " episodes"] | None = field(default=None, kw_only=True)
+    """The training step at which each episode ended; None when the log has none."""
+    seeds: Shaped[np.ndarray, " episodes"] | None = field(default=None, kw_only=True)
+    """Each episode's seed or run, as text; None unless the log was read `by_seed`."""
+
+    def split(self, *steps: float) -> list[Series]:
+        """The returns up to and at each training step, and those after the last.
+
+        A log that was read `by_seed` gives one mean a seed in each part, for `shift(..., paired=True)`.
+        """
+        bounds = [checks.number("each step", step) for step in steps]
+        if not bounds or (np.diff(bounds) <= 0).any():
+            raise ValueError(f"give one step to split at, or several that rise, not {list(steps)}")
+        own = self._rising_steps()
+        part = np.searchsorted(bounds, own)
+        if np.bincount(part, minlength=len(bounds) + 1).min() == 0:
+            raise ValueError(
+                f"a split at {' and '.join(f'{bound:,.0f}' for bound in bounds)} leaves a part with no "
+                f"episodes; the log's steps run from {own.min():,.0f} to {own.max():,.0f}"
+            )
+        masks = (part == at for at in range(len(bounds) + 1))
+        return [self.returns[mask] if self.seeds is None else self.seed_means(mask) for mask in masks]
+
+    def seed_means(self, where: Bool[np.ndarray, " episodes"] | None = None) -> Float[np.ndarray, " seeds"]:
+        """Each seed's mean return, over the episodes that `where` picks. Seeds go in the log's order."""
+        import pandas
+
+        if self.seeds is None:
+            raise ValueError("this log has no seeds; read it with `by_seed` on")
+        where = np.ones(len(self.returns), bool) if where is None else np.asarray(where)
+        if where.shape != self.returns.shape or where.dtype != bool:
+            raise ValueError(f"where must be True or False for each of {len(self.returns):,} episodes")
+        seed, names = pandas.factorize(self.seeds)
+        counts = np.bincount(seed[where], minlength=len(names))
+        if not counts.all():
+            raise ValueError(
+                f"seed {names[counts.argmin()]!r} has no episodes in one of the parts; leave that run out"
+            )
+        return np.bincount(seed[where], self.returns[where]) / counts
+
+    def _rising_steps(self) -> Float[np.ndarray, " episodes"]:
+        if self.steps is None:
+            raise ValueError(
+                f"the log has no training steps; its columns are {', '.join(map(repr, self.columns[:40]))}. "
+                "Name one with the `step_column` option"
+            )
+        if (missing := np.flatnonzero(~np.isfinite(self.steps))).size:
+            raise ValueError(f"episode {missing[0] + 1:,} of the log has no training step")
+        order = _by_seed(self.seeds, np.zeros(len(self.steps)))
+        falls = np.diff(self.steps[order]) < 0
+        if self.seeds is not None:
+            falls &= self.seeds[order][1:] == self.seeds[order][:-1]
+        if falls.any():
+            before, after = order[falls.argmax() :][:2]
+            raise ValueError(
+                f"the steps fall from {self.steps[before]:,.0f} to {self.steps[after]:,.0f} at episode "
+                f"{after + 1:,}. If the log holds several runs, turn `by_seed` on; or name the column of "
+                "training steps with the `step_column` option, which sorts the episodes by it"
+            )
+        return self.steps
 
 
 def read_log(
     *paths: str | PathLike[str],
     column: str | None = None,
     phase_column: str | None = None,
-    separator: str = ",",
+    separator: str | None = None,
     decimal: str | None = None,
+    step_column: str | None = None,
+    seed_column: str | None = None,
+    by_seed: bool = False,
+    rows: str | None = None,
+    encoding: str | None = None,
 ) -> Log:
-    """Read a UTF-8 CSV file with one row an episode, or a bare list of numbers.
+    """Read episode returns from a table, a bare list of numbers, or TensorBoard's event files.
 
-    Several paths, or a folder, must be the monitor files of one Stable-Baselines3 run. Their episodes are
-    merged in the order in which they ended.
+    Several paths, or a folder, are one run: Stable-Baselines3's monitor files, which are merged in the order
+    in which their episodes ended, or event files. A row that may be no episode gets a `UserWarning`.
 
     Args:
-        paths: The files.
-        column: The column of returns; by default the one named return, reward, r or the like.
+        paths: The files or folders.
+        column: The column or tag of returns; by default the one named return, reward, r or the like.
         phase_column: The column of labels; by default the one named phase, if there is one.
-        separator: Between cells: ",", ";", "|" or "tab".
-        decimal: "." or ","; by default a comma where the separator is ";", and a point elsewhere.
+        separator: Between cells: ",", ";", "|", " " or "tab"; by default, that of the header.
+        decimal: "." or ","; by default, that of the numbers.
+        step_column: The column of training steps, by which the episodes are then sorted. By default it is
+            the one named global_step, step or the like, and the order stays.
+        seed_column: The column of seeds; by default the one named seed or run. It turns `by_seed` on.
+        by_seed: Read several runs. Each path is one, as is each run in a folder, each value of the seed
+            column, and each run's column in a Weights & Biases export.
+        rows: "steps" sums each episode's rows, and "episodes" takes every row for a whole one. By default,
+            rows that look like steps are refused.
+        encoding: Needed only if it is not UTF-8, UTF-16 or cp1252.
     """
     checks.whole("the number of paths", len(paths))
-    separator = checks.choice("separator", "\t" if separator == "tab" else separator, SEPARATORS)
-    decimal = checks.choice("decimal mark", decimal or ("," if separator == ";" else "."), ".,")
-    sheets = [_sheet(file, column, separator) for path in map(Path, paths) for file in _files(path)]
-    returns = np.concatenate([sheet.numbers(column, decimal) for sheet in sheets])
-    order = np.arange(len(returns))
-    if len(sheets) > 1:
-        order = np.argsort(np.concatenate([sheet.end_times(decimal) for sheet in sheets]), kind="stable")
-    phases = None
-    if phase_column is not None or "phase" in map(_key, sheets[0].columns):
-        labels = [label for sheet in sheets for label in sheet.cells(phase_column or "phase")]
-        phases = np.array(labels, object)[order]
-    return Log(returns[order], phases, tuple(sheets[0].columns))
+    separator = "\t" if separator == "tab" else separator
+    reader = runs.Reader(
+        column=column,
+        phase_column=phase_column,
+        step_column=step_column,
+        seed_column=seed_column,
+        by_seed=checks.flag("by_seed", by_seed) or seed_column is not None,
+        rows=rows and checks.choice("kind of rows", rows, ("episodes", "steps")),
+        separator=separator and checks.choice("separator", separator, SEPARATORS),
+        decimal=decimal and checks.choice("decimal mark", decimal, ".,"),
+        encoding=encoding and _known(encoding),
+    )
+    found = _read(reader, [Path(path).expanduser() for path in paths])
+    if step_column is not None:
+        found = found[_by_seed(found.seeds, found.steps)]
+    warn(list(dict.fromkeys(reader.doubts)))
+    return Log(found.returns, found.phases, found.names, steps=found.steps, seeds=found.seeds)
 
 
-class Sheet(NamedTuple):
-    """A file's table. A column is asked for by name, and None asks for the returns."""
-
-    path: Path
-    preamble: str
-    columns: list[str]
-    rows: list[Row]
-
-    def place(self, column: str | None) -> int:
-        found = [at for at, name in enumerate(self.columns) if _is_named(name, column)]
-        if len(found) == 1:
-            return found[0]
-        wanted = "column of returns" if column is None else f"column {column!r}"
-        mend = " Name one with the `column` option." * (column is None)
-        present = ", ".join(repr(name[:60]) for name in self.columns[:40])
-        how_many = "more than one" if found else "no"
-        raise ValueError(f"{self.path} has {how_many} {wanted}. Its columns are {present}.{mend}")
-
-    def cells(self, column: str | None) -> list[str]:
-        at = self.place(column)
-        cells = [row[at].strip() for _, row in self.rows]
-        self._refuse(column, [index for index, cell in enumerate(cells) if not cell], "is empty")
-        return cells
-
-    def numbers(self, column: str | None, decimal: str) -> Float[np.ndarray, " episodes"]:
-        cells = self.cells(column)
-        spelling = str.maketrans("\N{MINUS SIGN}.,", "-.," if decimal == "." else "-,.")
-        plain = (cell.translate(spelling) for cell in cells)
-        values = np.array([float(cell) if NUMBER.fullmatch(cell) else math.nan for cell in plain])
-        if bad := np.flatnonzero(~np.isfinite(values)).tolist():
-            cell = cells[bad[0]]
-            fault = f"holds {cell[:40]!r}, which is not a plain finite number"
-            if set(cell) & set(".,") - {decimal}:
-                fault += (
-                    f" with the decimal mark {decimal!r}; set the `decimal` option, or remove digit grouping"
-                )
-            self._refuse(column, bad, fault)
-        return values
-
-    def end_times(self, decimal: str) -> Float[np.ndarray, " episodes"]:
-        if not (start := re.search(rf't_start"?:\s*({NUMBER.pattern})', self.preamble)):
-            raise ValueError(
-                f"{self.path} does not start as a monitor file does, with its t_start, "
-                "so its episodes cannot be merged in time with those of other files"
-            )
-        return float(start[1]) + self.numbers("t", decimal)
-
-    def _refuse(self, column: str | None, indices: Sequence[int], fault: str) -> None:
-        if indices:
-            first, *others = (f"row {self.rows[index][0]}" for index in indices[:6])
-            more = f" (also {', '.join(others)}{', ...' * (len(indices) > 6)})" * bool(others)
-            raise ValueError(f"{self.path}, {first}: {self.columns[self.place(column)]!r} {fault}{more}")
+def _known(encoding: str) -> str:
+    try:
+        return codecs.lookup(encoding).name
+    except LookupError as error:
+        raise ValueError(str(error)) from None
 
 
-def _files(path: Path) -> list[Path]:
-    files = sorted(path.glob("*monitor.csv")) if path.is_dir() else [path]
-    if not files:
-        raise ValueError(f"{path} is a folder with no monitor files (*monitor.csv); name the file to read")
-    return files
-
-
-def _key(name: str) -> str:
-    return "_".join(name.casefold().replace("-", " ").split())
-
-
-def _is_named(name: str, column: str | None) -> bool:
-    return _key(name) in RETURN_NAMES if column is None else _key(name) == _key(column)
-
-
-def _rows(path: Path, separator: str) -> Iterator[Row]:
-    """The rows that are not blank. A lone pair of quotes stays: it is how pandas writes a missing value."""
-    checks.whole(f"the size of {path} in bytes", path.stat().st_size, least=0, most=MOST_BYTES)
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.reader(file, delimiter=separator, strict=True)
+def _read(reader: runs.Reader, paths: Sequence[Path]) -> runs.Episodes:
+    given = [run for path in paths for run in _runs(path, reader.by_seed)]
+    every = [file.resolve() for _, files in given for file in files]
+    if len(set(every)) < len(every):
+        raise ValueError(f"{max(every, key=every.count)} is named twice, so its episodes would count twice")
+    if not reader.by_seed and len(given) == len(paths):
+        files = [file for _, files in given for file in files]
+        if len({file.parent for file in files if file.match(events.PATTERN)}) < 2:
+            return reader.run(files)
+    if reader.by_seed:
+        # The files of a run's workers, or of its restarts, are one run however they are named.
+        grouped: dict[Path, list[Path]] = {}
+        for name, files in given:
+            shared = name.is_file() and name.match(events.PATTERN) and name.suffix != ".csv"
+            grouped.setdefault(name.parent if shared else name, []).extend(files)
+        given = list(grouped.items())
+    read, idle = {}, {}
+    for name, files in given:
         try:
-            yield from ((reader.line_num, row) for row in reader if "".join(row).strip() or row == [""])
-        except UnicodeDecodeError:
-            raise ValueError(f"{path} is not in the UTF-8 encoding; save it as CSV UTF-8") from None
-        except csv.Error as error:
-            raise ValueError(
-                f"{path}, row {reader.line_num}: {error}; check the quotes and the `separator` option"
-            ) from None
+            read[name] = reader.run(files)
+        except EmptyLogError as error:
+            idle[name] = error
+    if not read:
+        raise next(iter(idle.values()))
+    if not reader.by_seed:
+        if len(read) > 1:
+            where = paths[0] if len(paths) == 1 else "the list of paths"
+            raise ValueError(runs.several_runs(where, list(map(str, read)), "name one"))
+        return next(iter(read.values()))
+    reader.doubts.extend(
+        f"{name} has no episodes, and was left out" for name in idle if not set(name.parents) & set(read)
+    )
+    parts = [runs.labelled(run, str(name)) for name, run in read.items()]
+    seeds = [set(part.seeds) for part in parts] if len(parts) > 1 else []  # type: ignore[arg-type]
+    if len(set().union(*seeds)) < sum(map(len, seeds)):
+        # The same seed in two files is two runs.
+        parts = [
+            replace(part, seeds=f"{name}: " + part.seeds) for name, part in zip(read, parts, strict=True)
+        ]
+    return runs.joined(parts)
 
 
-def _sheet(path: Path, column: str | None, separator: str) -> Sheet:
-    """The header is the first row that names the returns. Titles and comments may come above it."""
-    rows = list(_rows(path, separator))
-    early = [at for at, (_, row) in enumerate(rows[:HEADER_ROWS]) if not re.match(r"\s*#.", row[0])]
-    if not early:
-        raise ValueError(f"{path} starts with nothing but comments" if rows else f"{path} is empty")
-    header = next((at for at in early if any(_is_named(cell, column) for cell in rows[at][1])), None)
-    if header is None:
-        _refuse_other_separator(path, [rows[at] for at in early], column, separator)
-    words = [sum(not re.fullmatch(r"[-+.,\deE\s]*", cell) for cell in rows[at][1]) for at in early]
-    if header is None and not words[0] and len(rows[early[0]][1]) <= 2:
-        sheet = Sheet(path, "", ["return"], rows[early[0] :])
-    else:
-        # Without the column, the wordiest row is the one to show as the columns present.
-        header = early[int(np.argmax(words))] if header is None else header
-        columns = [cell.strip() for cell in rows[header][1]]
-        while columns and not columns[-1]:
-            columns.pop()
-        preamble = " ".join(itertools.chain.from_iterable(row for _, row in rows[:header]))
-        sheet = Sheet(path, preamble, columns, rows[header + 1 :])
-    sheet.place(column)
-    _check_rows(sheet)
-    return sheet
+def _runs(path: Path, by_seed: bool) -> list[tuple[Path, list[Path]]]:
+    """The name and the files of each run at or under `path`."""
+    if not path.is_dir():
+        return [(path, [path])]
+    if monitors := sorted(path.glob(runs.MONITORS)):
+        return [(path, monitors)]
+    for pattern in (runs.MONITORS, events.PATTERN):
+        folders: dict[Path, list[Path]] = {}
+        for file in filter(Path.is_file, sorted(path.rglob(pattern))):
+            folders.setdefault(file.parent, []).append(file)
+        if folders:
+            return list(folders.items())
+    if by_seed and (tables := sorted(path.glob("*.csv"))):
+        return [(table, [table]) for table in tables]
+    raise ValueError(
+        f"{path} is a folder with no monitor files ({runs.MONITORS}) or event files; name the file to read"
+    )
 
 
-def _refuse_other_separator(path: Path, rows: Sequence[Row], column: str | None, separator: str) -> None:
-    for (number, row), (mark, marks) in itertools.product(rows, SEPARATORS.items()):
-        if mark != separator and any(_is_named(cell.strip('"'), column) for cell in "".join(row).split(mark)):
-            option = "tab" if mark == "\t" else mark
-            raise ValueError(
-                f"{path}, row {number}: the columns in {separator.join(row)[:80]!r} are separated "
-                f"by {marks}, not {SEPARATORS[separator]}; set the `separator` option to {option!r}"
-            )
+def _by_seed(seeds: np.ndarray | None, steps: np.ndarray | None) -> np.ndarray:
+    """The order by seed, as they first appear, and then by step."""
+    import pandas
 
-
-def _check_rows(sheet: Sheet) -> None:
-    if not sheet.rows:
-        raise ValueError(f"{sheet.path} has a header and no episodes")
-    width = len(sheet.columns)
-    for number, row in sheet.rows:
-        if len(row) < width or "".join(row[width:]).strip():
-            mend = "; add a header, or for decimal commas set the `separator` option to ';'" * (width == 1)
-            raise ValueError(
-                f"{sheet.path}, row {number}: the number of cells is {len(row)}, not {width}, "
-                f"in {str(row)[:80]}{mend}"
-            )
-    for number, row in sheet.rows[-5:]:
-        for cell, first in zip(row, sheet.rows[0][1], strict=False):
-            if SUMMARY.fullmatch(cell.strip()) and not SUMMARY.fullmatch(first.strip()):
-                raise ValueError(
-                    f"{sheet.path}, row {number}: {cell!r} marks a summary, not an episode; remove it"
-                )
+    assert steps is not None
+    return np.lexsort((steps,) if seeds is None else (steps, pandas.factorize(seeds)[0]))
