@@ -56,7 +56,9 @@ def compare(rows):
         for name, (header, row, footer) in LOGS.items():
             with open(path := f"{folder}/log.csv", "w") as file:
                 file.write(header)
-                file.writelines(row.format(at, value, "AB"[2 * at // rows]) for at, value in enumerate(returns))
+                file.writelines(
+                    row.format(at, value, "AB"[2 * at // rows]) for at, value in enumerate(returns)
+                )
                 file.write(footer)
             turns = [(*cost("ours", path, rows), *cost("pandas", path, rows)) for _ in range(TURNS)]
             seconds, memory, their_seconds, their_memory = map(statistics.median, zip(*turns, strict=True))

@@ -9,6 +9,7 @@ import phasejax as pj
 from phasejax.agents.settings import named
 from phasejax.analysis.paired import over_seeds
 from phasejax.cli import main, worlds
+from phasejax.studies.piloting import advise
 from tests.probes import ROLLOUT, assert_same, ppo, probe, train
 
 OPTIONS = {"steps": 3 * ROLLOUT, "seeds": 3, "ppo": ppo(), "progress": False}
@@ -49,6 +50,7 @@ def test_specialists_win_where_a_blind_policy_cannot_tell_the_phases():
         ([0.0, 1.1, 1.9], "share", "The shared policy leads by 1"),
         ([1.5, 1.9, 3.2], "undecided", "seeds would decide it"),
         ([1.0, 2.0, 3.0], "undecided", "so alike"),
+        ([2.0, 3.0, 4.0], "undecided", "by luck (p = 0.25). If they keep agreeing, 6 seeds"),
         ([9.0, np.nan, np.nan], "undecided", "diverged with seed 1, 2"),
     ],
 )
@@ -57,6 +59,25 @@ def test_verdicts(study, specialists, verdict, words):
     assert changed.verdict == verdict
     assert words in str(changed)
     assert len(changed.plot().axes) == 2
+
+
+@pytest.mark.parametrize("by_phase", [[1.0], [np.nan, 1.0]], ids=["one phase", "a view of one"])
+def test_one_phase_is_never_told_to_specialise(study, by_phase):
+    ahead = with_scores(study, shared=[1.0, 2.0, 3.0], multipolicy=[2.0, 3.1, 3.9])
+    met = {
+        name: each.replace(reward_by_phase=np.tile(by_phase, (3, 1)))
+        for name, each in ahead.evaluations.items()
+    }
+    alone = dataclasses.replace(ahead, evaluations=met)
+    advice = advise(alone, 4 * ROLLOUT)
+    assert (ahead.verdict, advise(ahead, 4 * ROLLOUT).advice) == ("specialise", "specialise")
+    assert (alone.verdict, advice.advice, advice.leaning) == ("undecided", "undecided", None)
+    assert "only one phase" in str(alone)
+
+
+def test_a_pilot_takes_no_advice_from_ties(study):
+    advice = advise(with_scores(study, shared=[1.0, 2.0, 3.0], multipolicy=[2.0, 3.0, 4.0]), 4 * ROLLOUT)
+    assert (advice.advice, advice.confidence) == ("undecided", 7 / 8)
 
 
 def test_one_seed_gives_no_interval_and_no_verdict():

@@ -60,14 +60,14 @@ class Explanation(Result):
         level = ("high" if self.heterogeneous else "low") + doubt
         still = " The specialists were still improving." * _still_improving(self.improvement, self.learned)
         meaning, loss = REGIMES[self.regime], f"Heterogeneity is {level}: H = {self.heterogeneity.mean}."
-        if len(self.gaps.optimum) == 1:
+        if alone := len(self.gaps.optimum) == 1:
             meaning, loss = ONE_PHASE, "Heterogeneity was not measured."
         return "\n".join(
             [
                 f"Regime: {self.regime}. {meaning}{still}",
                 f"  From the same settled states specialists gain {self.gaps.gain}. {loss}",
                 f"  {self.decomposition.summary()}",
-                f"  {self.decomposition.crossing()}",
+                *[f"  {self.decomposition.crossing()}"] * (not alone),
             ]
         )
 

@@ -1,11 +1,11 @@
-"""Which rows of a table are episodes: not its comments, its totals, or the steps within an episode."""
+"""Which rows of a table are episodes: not its comments, its totals, or the rows of other quantities."""
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from phasejax.analysis.shifts import columns
 from phasejax.analysis.shifts.sheets import COMMENT, FIGURES, HEAD_ROWS, Mask, Sheet
@@ -17,27 +17,16 @@ SUMMARY = re.compile(
     re.IGNORECASE,
 )
 FOOTER = "as in a footer or a summary, which is no episode; remove the row"
-PLAYERS = re.compile(
-    r"(.*_)?(phase|seed|run|trial|env|worker|agent|player|rank|task|level)(_(id|idx|index))?"
-)
-"""Columns that tell apart episodes with the same number."""
-OF_STEP = ("reward", "rewards", "r")
-ENDINGS = ("done", "dones", "terminated", "truncated", "terminal")
 
 
 def drop_notes(sheet: Sheet, returns: Sequence[int]) -> None:
     """Leave only rows of data: no blank ones, comments, repeated headers or footers."""
-    width = len(sheet.names)
-    if sheet.frame[returns[0]].dtype.kind not in "iuf" or not sheet.filled(returns[0]).all():
-        blank = ~np.any([sheet.filled(at) for at in sheet.frame], axis=0)
-        sheet.keep(~(blank & (width > 1)) & ~_blank_lines(sheet, blank) & ~_repeats_header(sheet, returns[0]))
-    sheet.keep(~_comments(sheet))
-    if not len(sheet.frame):
-        return
-    for spare in list(sheet.frame)[width:]:
-        if (over := sheet.filled(spare)).any():
-            sheet.refuse_width(int(over.argmax()))
-        del sheet.frame[spare]
+    notes = _comments(sheet) | _repeats_header(sheet, returns[0])
+    if not sheet.filled(returns[0]).all():
+        notes |= _blank_lines(sheet)
+    sheet.keep(~notes)
+    if sheet.overflows.any():
+        sheet.refuse_width(int(sheet.overflows.argmax()))
     _drop_footers(sheet, returns)
     _refuse_short_row(sheet)
 
@@ -58,35 +47,6 @@ def drop_gaps(sheet: Sheet, at: int) -> None:
     mostly = len(sheet.names) > 1 and (~filled).sum() >= max(2, filled.sum())
     if instead or by_step or mostly:
         sheet.keep(filled)
-
-
-def refuse_steps(sheet: Sheet, at: int, players: Sequence[int]) -> None:
-    if (found := _episode_of_step(sheet, at, players)) is not None:
-        number, cause = found
-        _, first = np.unique(number, return_index=True)
-        sheet.refuse(
-            np.arange(len(number)) == np.setdiff1d(np.arange(len(number)), first)[0],
-            at,
-            f"continues an episode of an earlier row, by {cause}. Set the `rows` option to 'steps' to sum "
-            "each episode's rewards, or to 'episodes' if every row is a whole episode",
-        )
-
-
-def sum_steps(sheet: Sheet, at: int, players: Sequence[int]) -> Float[np.ndarray, " episodes"]:
-    """Each episode's sum. Only its last row is kept."""
-    rewards, found = sheet.finite(at), _episode_of_step(sheet, None, players)
-    if found is None:
-        if columns.first_of(sheet.names, (*columns.EPISODES, *ENDINGS)) is None:
-            raise ValueError(f"{sheet.source.path} has no column named episode or done, to sum its rows by")
-        return rewards
-    number = found[0]
-    last = np.zeros(len(number), bool)
-    last[len(number) - 1 - np.unique(number[::-1], return_index=True)[1]] = True
-    if (ended := _ended(sheet)) is not None and ended.any():
-        # An episode that is still running when the log stops has no return yet.
-        last &= ended | (np.arange(len(number)) < np.flatnonzero(ended)[-1])
-    sheet.keep(last)
-    return np.bincount(number, rewards)[number[last]]
 
 
 def doubts(sheet: Sheet, returns: Float[np.ndarray, " episodes"]) -> list[str]:
@@ -116,31 +76,37 @@ def doubts(sheet: Sheet, returns: Float[np.ndarray, " episodes"]) -> list[str]:
     return []
 
 
-def _blank_lines(sheet: Sheet, blank: Mask) -> Mask:
-    """In a lone column, a pair of quotes is how pandas writes a missing value, and is no blank line."""
-    if len(sheet.names) > 1 or not blank.any():
+def _blank_lines(sheet: Sheet) -> Mask:
+    blank = ~np.any([sheet.overflows, *map(sheet.filled, sheet.frame)], axis=0)
+    if len(sheet.names) > 1:
         return blank
+    # In a lone column, a pair of quotes is how pandas writes a missing value.
     with sheet.source.open() as file:
         missing = [number for number, line in enumerate(file, 1) if line.startswith('""')]
     return blank & ~sheet.frame.index.isin(missing)
 
 
+def _words(sheet: Sheet, at: int, fits: Callable[[str], object]) -> Mask:
+    """The rows whose cell is no number, and `fits`."""
+    cells = sheet.frame[at]
+    if cells.dtype.kind in "iufb":
+        return np.zeros(len(cells), bool)
+    if cells.dtype == "category" or sheet.is_text(at):
+        return cells.isin([cell for cell in cells.unique() if fits(str(cell).strip())]).to_numpy()
+    rows = np.isnan(sheet.numbers(at)) & sheet.filled(at)
+    rows[rows] = [bool(fits(str(cell).strip())) for cell in cells[rows]]
+    return rows
+
+
 def _repeats_header(sheet: Sheet, at: int) -> Mask:
-    repeats = np.isnan(sheet.numbers(at)) & sheet.filled(at)
-    repeats[repeats] = sheet.frame[at][repeats].astype(str).str.strip() == sheet.names[at]
-    return repeats
+    return _words(sheet, at, sheet.names[at].__eq__)
 
 
 def _comments(sheet: Sheet) -> Mask:
-    cells = sheet.frame[0]
-    if cells.dtype.kind in "iufb":
-        return np.zeros(len(cells), bool)
-    marked = [
-        cell for cell in cells.unique() if isinstance(cell, str) and "#" in cell and COMMENT.match(cell)
-    ]
-    comments = cells.isin(marked).to_numpy()
+    comments = _words(sheet, 0, COMMENT.match)
     # Where every row starts with #, it is part of a name or a number.
-    return comments & (not comments.all() or not sheet.frame.iloc[:, 1:].notna().to_numpy().any())
+    numbered = comments.all() and len(sheet.names) > 1 and sheet.filled(len(sheet.names) - 1).all()
+    return comments & (not numbered)
 
 
 def _drop_footers(sheet: Sheet, returns: Sequence[int]) -> None:
@@ -157,11 +123,10 @@ def _drop_footers(sheet: Sheet, returns: Sequence[int]) -> None:
             ):
                 sheet.refuse(np.arange(len(footer)) == row, at, f"holds {sheet.cell(row, at)!r}, {FOOTER}")
     elif (unnumbered := np.isnan(sheet.numbers(at))).any():
-        words = unnumbered & sheet.filled(at)
-        words[words] = [not FIGURES.fullmatch(str(cell).strip()) for cell in sheet.frame[at][words]]
+        words = _words(sheet, at, lambda cell: not FIGURES.fullmatch(cell))
         trailing = np.logical_and.accumulate(unnumbered[::-1])[::-1] & ~sheet.filled(at)
         suspect = has_return & (words | trailing & (sheet.filled(at) | ~has_return)[~trailing].all())
-        rows = sheet.frame.loc[suspect, places].astype(str).itertuples(index=False)
+        rows = sheet.frame[suspect].itertuples(index=False)
         footer[suspect] = [any(SUMMARY.match(str(cell).strip()) for cell in row) for row in rows]
         footer |= words & ~has_return
         if (suspect := suspect & ~footer).any():
@@ -197,69 +162,3 @@ def _refuse_short_row(sheet: Sheet) -> None:
         row = int(filled.argmin())
         if len(sheet.written(row)) < len(sheet.names):
             sheet.refuse_width(row)
-
-
-def _ended(sheet: Sheet) -> Mask | None:
-    places = [at for at, name in enumerate(sheet.names) if columns.key(name) in ENDINGS]
-    flags = [sheet.frame[at].isin([1, "1", "1.0", "True", "true", "TRUE"]).to_numpy() for at in places]
-    return np.any(flags, axis=0) if flags else None
-
-
-def _episode_of_step(
-    sheet: Sheet, at: int | None, players: Sequence[int]
-) -> tuple[Int[np.ndarray, " rows"], str] | None:
-    """A number for each row's episode and what shows it, if some episode has several rows.
-
-    `at` is the column of returns, whose name counts as evidence, or None if the rows are known to be steps.
-    """
-    keys = list(map(columns.key, sheet.names))
-    episode, clock = (
-        columns.first_of(keys, columns.EPISODES),
-        columns.first_of(keys, ("step", "timestep", "t")),
-    )
-    if episode is None and at is not None and (keys[at] not in OF_STEP or keys[:3] == ["r", "l", "t"]):
-        return None
-    players = [*players, *(place for place, name in enumerate(keys) if PLAYERS.fullmatch(name))]
-    if episode is not None:
-        cells = sheet.frame[episode].to_numpy() if sheet.is_text(episode) else sheet.numbers(episode)
-        if not (repeats := cells[1:] == cells[:-1]).any():
-            return None
-        if at is not None and clock is None and not {"action", *ENDINGS} & set(keys):
-            longest = np.diff(np.flatnonzero(np.r_[True, ~repeats, True])).max()
-            texts = (place for place in range(len(keys)) if place != episode and sheet.is_text(place))
-            players += [place for place in texts if sheet.frame[place].nunique() <= longest]
-    if at is None or clock is not None:
-        # An episode may pass through several phases, while its steps go on.
-        players = [
-            place for place in players if keys[place] != "phase" or not _runs_on(sheet, clock, episode)
-        ]
-    player = np.zeros(len(sheet.frame), int)
-    if players:
-        player = sheet.frame.groupby(list(set(players)), dropna=False, observed=True).ngroup().to_numpy()
-    order = np.argsort(player, kind="stable")
-    if episode is not None:
-        starts, cause = cells[order][1:] != cells[order][:-1], f"its {sheet.names[episode]!r}"
-    elif (ended := _ended(sheet)) is not None and (
-        {"done", "dones"} & set(keys) or at is None or clock is not None
-    ):
-        starts, cause = ended[order][:-1], "its flag for the end of an episode"
-    elif clock is not None and not sheet.is_text(clock):
-        ticks = np.diff(sheet.numbers(clock)[order])
-        starts, cause = ticks < 0, f"its {sheet.names[clock]!r}"
-        restarts = (starts & (np.diff(player[order]) == 0)).sum()
-        if not (((ticks == 1) | (ticks <= 0)).all() and (restarts or "action" in keys)):
-            return None
-    else:
-        return None
-    starts = np.append(True, starts | (np.diff(player[order]) != 0))
-    number = np.empty(len(order), int)
-    number[order] = np.cumsum(starts) - 1
-    return None if starts.all() else (number, cause)
-
-
-def _runs_on(sheet: Sheet, clock: int | None, episode: int | None) -> bool:
-    """Whether the clock rises by one from a row to the next wherever they share an episode."""
-    if clock is None or episode is None or sheet.is_text(clock):
-        return False
-    cells = sheet.frame[episode].to_numpy()
-    return bool((np.diff(sheet.numbers(clock))[cells[1:] == cells[:-1]] == 1).all())

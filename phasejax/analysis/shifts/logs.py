@@ -203,7 +203,8 @@ def _runs(path: Path, by_seed: bool) -> list[tuple[Path, list[Path]]]:
     if by_seed and (tables := sorted(path.glob("*.csv"))):
         return [(table, [table]) for table in tables]
     raise ValueError(
-        f"{path} is a folder with no monitor files ({runs.MONITORS}) or event files; name the file to read"
+        f"{path} is a folder with no monitor files ({runs.MONITORS}) or event files; "
+        "name the file to read, or turn `by_seed` on if each CSV file in it is a run"
     )
 
 

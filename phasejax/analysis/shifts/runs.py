@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Shaped
 
-from phasejax.analysis.shifts import columns, episodes, events
+from phasejax.analysis.shifts import columns, episodes, events, step_rows
 from phasejax.analysis.shifts.sheets import NUMBER, EmptyLogError, Sheet, read_sheet
 
 MONITORS = "*monitor.csv"
 RESTART = 0.99
-"""A monitor's time has started again if it falls under this share of the last. A clock set back falls less."""
+"""A monitor's time has restarted if it falls under this share of the last. A clock set back falls less."""
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,9 @@ class Reader:
             raise EmptyLogError(f"none of the {len(files):,} files beside {files[0]} has an episode")
         order = _in_time([sheet for _, sheet in workers])
         merged = joined([part for part, _ in workers])[order]
-        if self.step_column is None and all("l" in sheet.names for _, sheet in workers):
+        if self.step_column is None and all(part.steps is not None for part, _ in workers):
             # Each worker counted only its own steps.
-            lengths = np.concatenate([sheet.numbers(sheet.names.index("l")) for _, sheet in workers])
+            lengths = np.concatenate([np.diff(np.append(0, part.steps)) for part, _ in workers])
             return replace(merged, steps=np.cumsum(lengths[order]))
         return merged
 
@@ -106,7 +106,8 @@ class Reader:
             return self._episodes(sheet, found[0])
         parts = []
         for at, run in zip(found, runs, strict=True):
-            own = Sheet(sheet.source, sheet.layout, sheet.frame[sheet.filled(at)], sheet.decimal)
+            own = replace(sheet)
+            own.keep(sheet.filled(at))
             if len(own.frame):
                 parts.append(
                     labelled(self._episodes(own, at), run) if self.by_seed else self._episodes(own, at)
@@ -125,17 +126,17 @@ class Reader:
         seed = place(self.seed_column, columns.SEEDS) if self.by_seed else None
         players = [each for each in (phase, seed) if each is not None]
         if self.rows == "steps":
-            returns = episodes.sum_steps(sheet, at, players)
+            returns = step_rows.sum_steps(sheet, at, players)
         else:
             returns = sheet.finite(at)
             if self.rows is None:
-                episodes.refuse_steps(sheet, at, players)
+                step_rows.refuse_steps(sheet, at, players)
                 self.doubts.extend(episodes.doubts(sheet, returns))
         steps = None
         if self.step_column and step is not None:
             steps = sheet.finite(step)
-        elif "t_start" in sheet.preamble and "l" in names:
-            steps = np.cumsum(sheet.numbers(names.index("l")))
+        elif "t_start" in sheet.preamble and (length := columns.first_of(names, ["l"])) is not None:
+            steps = np.cumsum(sheet.numbers(length))
         elif step is not None and not sheet.is_text(step):
             steps = sheet.numbers(step)
         phases, seeds = (
@@ -187,8 +188,8 @@ class Reader:
     def _note_running_mean(self, where: Path, name: str) -> None:
         if self.column is None and columns.is_running_mean(name):
             self.doubts.append(
-                f"{where}: {name!r} is a running mean and not one return an episode, so turn "
-                "`autocorrelated` on, or compare seeds. The `column` option can name it to accept that"
+                f"{where}: {name!r} is a running mean, not one return an episode, so turn "
+                "`autocorrelated` on, or compare seeds. Name it as `column` to accept that"
             )
 
 

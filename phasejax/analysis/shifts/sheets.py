@@ -26,11 +26,14 @@ NO_TEXT = "is not text in UTF-8, UTF-16 or cp1252; export it as CSV, or set the 
 MOST_BYTES = 2**31
 SAMPLE_BYTES = 2**22
 HEADER_ROWS = 100
-HEAD_ROWS = 2000
+HEAD_ROWS = 1000
+BLOCK_ROWS = 2**14
 NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 FIGURES = re.compile(r"[-+\N{MINUS SIGN}]?[.,]?\d[.,\d]*(e[+-]?\d+)?", re.IGNORECASE)
 """A number with either decimal mark."""
 GROUPED = re.compile(r"[-+\N{MINUS SIGN}]?[1-9]\d{0,2}[.,]\d{3}")
+PLAINLY_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(([,'\s]\d{3})+\.\d+|(['\s]\d{3})+|(,\d{3}){2,})")
+"""Digit grouping that cannot be a decimal mark."""
 COMMENT = re.compile(r"\s*#(?!(N/A|NUM!|REF!|VALUE!|NULL!|NAME\?|DIV/0!|#+)$)")
 """Not one of a spreadsheet's errors."""
 
@@ -71,8 +74,11 @@ class Sheet:
     source: Source
     layout: Layout
     frame: "DataFrame"
+    overflows: Mask
+    """The rows with more cells than the header."""
     decimal: str
-    _numbers: dict[int, np.ndarray] = field(default_factory=dict)
+    _numbers: dict[int, np.ndarray] = field(default_factory=dict, init=False)
+    _filled: dict[int, Mask] = field(default_factory=dict, init=False)
 
     @property
     def names(self) -> list[str]:
@@ -84,11 +90,17 @@ class Sheet:
 
     def keep(self, rows: Mask) -> None:
         if not rows.all():
-            self.frame = self.frame[rows]
-            self._numbers = {at: values[rows] for at, values in self._numbers.items()}
+            # Dropping only the last rows needs no copy.
+            kept = slice(count) if rows[: (count := int(rows.sum()))].all() else rows
+            self.frame, self.overflows = self.frame.iloc[kept], self.overflows[kept]
+            self._numbers, self._filled = (
+                {at: values[kept] for at, values in known.items()} for known in (self._numbers, self._filled)
+            )
 
     def filled(self, at: int) -> Mask:
-        return self.frame[at].notna().to_numpy()
+        if at not in self._filled:
+            self._filled[at] = self.frame[at].notna().to_numpy()
+        return self._filled[at]
 
     def is_text(self, at: int) -> bool:
         """Judged by the first cells, so that a long column of words costs nothing."""
@@ -104,16 +116,8 @@ class Sheet:
         if cells.dtype.kind in "iuf":
             return cells.to_numpy(float)
         if at not in self._numbers:
-            # Pandas leaves a whole stretch of a column as text for one word in it.
-            spelling = str.maketrans("\N{MINUS SIGN}.,", "-.," if self.decimal == "." else "-,.")
-
-            def number(cell: Any) -> float:
-                if type(cell) in (float, int):
-                    return cell
-                plain = str(cell).strip().translate(spelling)
-                return float(plain) if NUMBER.fullmatch(plain) else np.nan
-
-            self._numbers[at] = np.fromiter(map(number, cells.to_numpy(object)), float, len(cells))
+            blocks = np.array_split(cells.to_numpy(object), len(cells) // BLOCK_ROWS + 1)
+            self._numbers[at] = np.concatenate([_as_numbers(block, self.decimal) for block in blocks])
         return self._numbers[at]
 
     def finite(self, at: int) -> Float[np.ndarray, " rows"]:
@@ -131,7 +135,7 @@ class Sheet:
 
     def labels(self, at: int) -> "Categorical":
         """The column as text, which no row may lack."""
-        cells = self.frame[at].astype("category").array.remove_unused_categories()
+        cells = self.frame[at].astype("category").array
         names, codes = np.unique([str(name).strip() for name in cells.categories] + [""], return_inverse=True)
         codes = codes.astype(np.min_scalar_type(-len(names)))[cells.codes]
         self.refuse(codes == 0, at, "is empty")
@@ -143,8 +147,9 @@ class Sheet:
     def written(self, row: int) -> list[str]:
         """The cells of a row as the file has them: pandas pads a short one."""
         with self.source.open() as file:
-            lines = itertools.islice(file, self.frame.index[row] - 1, None)
-            return next(csv.reader(lines, delimiter=self.layout.separator, skipinitialspace=True), [])
+            lines = itertools.islice(file, self.layout.start, None)
+            rows = csv.reader(lines, delimiter=self.layout.separator, skipinitialspace=True)
+            return next(itertools.islice(rows, self.frame.index[row] - self.layout.start - 1, None), [])
 
     def where(self, row: int) -> str:
         return f"{self.source.path}, row {self.frame.index[row]}"
@@ -181,8 +186,10 @@ def read_sheet(
         layout = _layout(path, list(itertools.islice(file, HEAD_ROWS)), column, separator)
     decimal = decimal or _decimal(layout, column)
     # A spare column takes what overflows a row, which pandas would otherwise drop at the start of a block.
-    width = max(len(layout.names), *map(len, layout.rows[layout.start :]), 1) + 1
+    width = len(layout.names)
+    spare = range(width, max([width, *map(len, layout.rows[layout.start :])]) + 1)
     keys = set(map(columns.key, labels))
+    texts = [at for at, name in enumerate(layout.names) if columns.key(name) in keys]
     # Before 3.1, pandas' quick way with floats is off in the last digit.
     old = tuple(map(int, pandas.__version__.split(".")[:2])) < (3, 1)
     with source.open() as file, warnings.catch_warnings(action="ignore", category=pandas.errors.DtypeWarning):
@@ -193,25 +200,42 @@ def read_sheet(
                 file,
                 sep=layout.separator,
                 decimal=decimal if decimal != layout.separator else "\0",
-                names=range(width),
+                names=range(spare.stop),
                 index_col=False,
-                dtype={at: "category" for at, name in enumerate(layout.names) if columns.key(name) in keys},
+                dtype=dict.fromkeys(texts, "category") | dict.fromkeys(spare, "S1"),
                 keep_default_na=False,
-                na_values={at: [""] for at in range(width) if not _is_label(layout.names, at, keys)},
+                na_values={at: [""] for at in range(width) if at not in texts},
                 skip_blank_lines=False,
                 skipinitialspace=True,
                 **({"float_precision": "round_trip"} if old else {}),
             )
         except pandas.errors.ParserError as error:
             raise ValueError(_unreadable(path, layout, str(error))) from None
-    for at in frame.select_dtypes("category"):
-        frame[at] = frame[at].cat.remove_categories([""] * ("" in frame[at].cat.categories))
+    overflows = np.any([np.asarray(frame.pop(at), "S1").view(np.uint8) > ord(" ") for at in spare], axis=0)
+    for at in texts:
+        if "" in frame[at].cat.categories:
+            frame[at] = frame[at].cat.remove_categories("")
     frame.index += layout.start + 1
-    return Sheet(source, layout, frame, decimal)
+    return Sheet(source, layout, frame, overflows, decimal)
 
 
-def _is_label(names: Sequence[str], at: int, keys: set[str]) -> bool:
-    return at < len(names) and columns.key(names[at]) in keys
+def _as_numbers(cells: np.ndarray, decimal: str) -> Float[np.ndarray, " rows"]:
+    """Pandas leaves a long stretch of a column as text for one word in it."""
+    from pandas.api.types import infer_dtype
+
+    if infer_dtype(cells, skipna=False) in ("floating", "integer", "mixed-integer-float"):
+        return cells.astype(float)
+    spelling = str.maketrans("\N{MINUS SIGN}.,", "-.," if decimal == "." else "-,.")
+
+    def number(cell: Any) -> float:
+        if type(cell) in (float, int):
+            return cell
+        plain = str(cell).strip().translate(spelling)
+        if PLAINLY_GROUPED.fullmatch(plain):
+            plain = re.sub(r"[,'\s]", "", plain)
+        return float(plain) if NUMBER.fullmatch(plain) else np.nan
+
+    return np.fromiter(map(number, cells), float, len(cells))
 
 
 def _source(path: Path, encoding: str | None) -> Source:
@@ -241,8 +265,10 @@ def _layout(path: Path, lines: list[str], column: str | None, separator: str | N
         raise EmptyLogError(
             f"{path} has nothing but comments" if "".join(lines).strip() else f"{path} is empty"
         )
+    text = "".join(lines)
+    present = [mark for mark in SEPARATORS if mark in text or mark == (separator or ",")]
     try:
-        tables = {mark: [_cells(line, mark) for line in lines] for mark in SEPARATORS}
+        tables = {mark: [_cells(line, mark) for line in lines] for mark in present}
     except csv.Error as error:
         raise ValueError(f"{path} is not a table of text: {error}") from None
     headers = [
@@ -261,7 +287,7 @@ def _layout(path: Path, lines: list[str], column: str | None, separator: str | N
             f"{path}, row {start}: the columns in {lines[start - 1].strip()[:80]!r} are separated by "
             f"{SEPARATORS[mark]}, not {SEPARATORS[separator]}; set the `separator` option to {option!r}"
         )
-    marks = [separator] if separator else list(SEPARATORS)[:-1]
+    marks = [separator] if separator else [mark for mark in present if mark != " "]
     mark = max(marks, key=lambda mark: sum(len(row) > 1 for row in tables[mark]))
     return _headless(path, mark, tables[mark], column)
 
@@ -317,11 +343,14 @@ def _decimal(layout: Layout, column: str | None) -> str:
     """The mark that the returns show, unless it may be digit grouping; or else that of the other cells."""
     rows = list(filter(_is_data, layout.rows[layout.start :]))
     places = columns.matching(layout.names, column)
-    for cells in ([row[at] for row in rows for at in places if at < len(row)], itertools.chain(*rows)):
+    own = [row[at] for row in rows for at in places if at < len(row)]
+    # Beside a comma as separator, "1.5" is never grouping, whatever a quoted cell holds.
+    for cells in (own, itertools.chain(*rows) if layout.separator != "," else ()):
         for cell in cells:
             marks = re.findall("[.,]", cell)
-            if len(marks) == 1 and FIGURES.fullmatch(cell) and not GROUPED.fullmatch(cell):
-                return marks[0]
+            lone = len(marks) == 1 and not GROUPED.fullmatch(cell)
+            if (lone or len(set(marks)) == 2) and FIGURES.fullmatch(cell):
+                return marks[-1]
     return "," if layout.separator == ";" else "."
 
 

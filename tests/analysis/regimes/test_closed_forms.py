@@ -18,6 +18,8 @@ from phasejax.analysis.paired import over_seeds
 from phasejax.analysis.regimes.explanation import regime_of
 from phasejax.analysis.regimes.probes import Trace
 from phasejax.analysis.regimes.recovery import from_snapshots
+from phasejax.analysis.regimes.settled import from_transfers
+from phasejax.cli.output import plain
 
 TARGETS = (-5.0, 5.0)
 
@@ -108,6 +110,39 @@ def test_an_empty_window_gives_zero(by_age):
     assert whole.transient_share == 1
     assert not whole.phases.gain.any()
     assert "nan" not in str(none) + str(whole)
+    for split, term, letter in [(none, "cost", "K"), (whole, "gain", "G")]:
+        assert f"{letter} was not measured" in str(split)
+        assert f"{letter} =" not in str(split)
+        assert "  -  " in str(split.phases)
+        fields = plain(split)
+        assert {fields[term]["mean"], *fields["phases"][term][0], *fields["thresholds"]} == {None}
+
+
+def steady(like, reward, order):
+    blocks = {"order": np.array(order), "durations": np.full(len(order), 4)}
+    return dataclasses.replace(like, reward=np.multiply.outer(reward, np.ones((len(order), 4))), **blocks)
+
+
+@pytest.mark.parametrize(
+    ("specialists", "order", "verdict"),
+    [
+        ([2, 3.1, 3.9], [0, 1], "specialise"),
+        ([2, 3.1, 3.9], [0, 0], "undecided"),
+        ([2, 3, 4], [0, 1], "undecided"),
+    ],
+)
+def test_neither_ties_nor_one_phase_specialise(by_age, specialists, order, verdict):
+    pair = (steady(by_age[0], reward, order) for reward in (specialists, [1, 2, 3]))
+    split = analysis.decompose(*pair, transient=1)
+    assert split.verdict == verdict
+    assert split.thresholds.any() == (specialists != [2, 3, 4])
+
+
+def test_one_phase_has_no_heterogeneity_to_measure():
+    trace = Trace(reward=np.ones((3, 1, 4)), steps=None, snapshots=None)
+    found = from_transfers(pj.Schedule([0], 4), {0: trace}, 0.05)
+    assert str(found).endswith("Mean H: not measured")
+    assert plain(found)["phases"] == [[None]] * 3
 
 
 def test_gain_cost_and_threshold_of_one_phase(by_age):

@@ -67,3 +67,25 @@ def test_bad_batches():
         Transitions([0], [0, 0], [1, 2])
     with pytest.raises(ValueError, match="2 values for 1 fresh"):
         staleness(cell([1]), cell([1]), drift=[0, 1])
+
+
+def test_successors_that_were_not_logged_are_not_shown_as_unmoved():
+    zeros = np.zeros(40, int)
+    before, after = (Transitions(zeros, zeros, zeros + reward) for reward in (0, 1))
+    moved, stale = dynamics_shift(before, after), staleness(before, after)
+    assert moved.moved
+    assert "successors" not in str(moved)
+    assert np.isnan([*moved.successor_distance, *stale.successor_gap]).all()
+    assert "not measured" in str(stale)
+
+
+def test_masked_steps_and_rounding_are_no_change():
+    zeros, hidden = np.zeros(60, int), np.arange(60) < 30
+    before = Transitions(zeros, zeros, np.full(60, 0.1, np.float32))
+    rewards = np.where(hidden, 9, 0.1)
+    for state, reward in [
+        (zeros, np.ma.array(rewards, mask=hidden)),
+        (np.ma.array(zeros, mask=hidden), rewards),
+    ]:
+        result = dynamics_shift(before, Transitions(state, zeros, reward))
+        assert (result.moved, result.counts.tolist()) == (False, [[60, 30]])

@@ -65,6 +65,26 @@ def test_false_alarms_over_a_whole_scan(draw, autocorrelated):
     check(experiment)
 
 
+def test_false_alarms_where_a_short_phase_often_ties():
+    check(lambda rng: pj.shift(rng.random(400) < 0.1, rng.random(10) < 0.1).moved, at_most=True)
+
+
+def test_random_walks_are_warned_of_and_independent_returns_are_not():
+    def rates(draws):
+        results = [pj.shift(each[:400], each[400:], autocorrelated=True) for each in draws]
+        moved, warned = np.transpose([(each.moved, "trend" in str(each.warnings)) for each in results])
+        print(
+            f"moved {moved.mean():.4f}, warned {warned.mean():.4f}, unwarned {np.mean(moved & ~warned):.4f}"
+        )
+        return moved, warned
+
+    steps = np.random.default_rng(0).normal(size=(EXPERIMENTS, 800))
+    moved, warned = rates(steps.cumsum(1))
+    assert moved.mean() < 0.1
+    assert np.mean(moved & ~warned) < 0.05
+    assert rates(steps[:500])[1].mean() < 0.03
+
+
 def test_false_alarms_given_state_and_action():
     def batch(rng, steps):
         state, action, luck = rng.integers(2, size=(3, steps))

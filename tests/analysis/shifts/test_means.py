@@ -121,3 +121,52 @@ def test_recovery_is_two_one_sided_tests(left, count, verdict):
     assert result.verdict.startswith(verdict)
     assert result.recovered == (verdict == "Recovered") == (max(np.abs(result.interval)) < 1)
     assert result.change.moved
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "p_value"),
+    [
+        ([0.3, 0.1 + 0.2], [0.6, 0.6], 1 / 3),
+        (np.float32([0.3, 0.30000004]).tolist(), [0.6, 0.6], 1 / 3),
+        ([0.3] * 20, [0.1 + 0.2] * 20, 1),
+        (np.float32([0.3] * 20), [0.3] * 20, 1),
+        ([0] * 360 + [1] * 40, [0] * 10, 2 * stats.hypergeom.pmf(10, 410, 370, 10)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:episodes depend", "ignore:the returns are skewed")
+def test_ties_decide_nothing(before, after, p_value):
+    result = pj.shift(before, after)
+    assert (result.moved, result.p_value) == (False, pytest.approx(p_value))
+    assert result.interval[0] <= 0 <= result.interval[1]
+
+
+def test_a_phase_that_ties_can_still_have_moved():
+    assert pj.shift(exactly(300, 50, 30), [500] * 30).moved
+    assert 0 < pj.shift([0] * 5000, [1] * 5000).p_value < 1e-300
+
+
+@pytest.mark.parametrize(("count", "recovered"), [(2, False), (4, False), (5, True)])
+def test_ties_show_a_recovery_only_in_numbers(count, recovered):
+    result = pj.analysis.recovery([1] * count, [2] * count, [1] * count, margin=0.1)
+    assert (result.recovered, result.p_value) == (recovered, 0.5**count)
+
+
+def test_what_few_episodes_cannot_measure_is_not_zero():
+    assert pj.shift([1], [2, 3]).deviations[0] == math.inf
+    tied = pj.shift([1, 1], [1, 1])
+    assert (tied.detectable, tied.power_at(5), tied.interval) == (math.inf, 0, (-math.inf, math.inf))
+
+
+def test_masked_values_are_left_out_with_their_pairs():
+    before, after = np.ma.masked_invalid([1, 2, math.nan, 4, 7]), np.ma.masked_less([2, -999, 3, 9, 9], 0)
+    assert pj.shift(before, after).means == (3.5, 5.75)
+    assert pj.shift(before, after, paired=True) == pj.shift([1, 4, 7], [2, 9, 9], paired=True)
+    assert pj.analysis.recovery(before, before, after, margin=1).remainder.counts == (4, 4)
+    with pytest.raises(ValueError, match="every value of before is masked"):
+        pj.shift(np.ma.masked_all(3), after)
+
+
+def test_a_steady_rise_has_moved_and_is_called_a_trend():
+    returns = np.linspace(0, 50, 600) + exactly(0, 2, 600)
+    with pytest.warns(UserWarning, match="trend"):
+        assert pj.shift(returns[:300], returns[300:], autocorrelated=True).moved

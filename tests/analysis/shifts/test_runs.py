@@ -68,8 +68,17 @@ def test_seeds_are_split_at_a_step(folder, name, capsys):
     np.testing.assert_allclose(read_log(folder / name, by_seed=True).split(1200), [BEFORE, AFTER])
     result = report(capsys, f"{folder / name} --by-seed --split-step 1.2e3")
     assert result["p_value"] == pytest.approx(stats.ttest_rel(AFTER, BEFORE).pvalue)
+
+
+@pytest.mark.parametrize("name", ["long.csv", "chart.csv", "events", "tables", "monitors"])
+def test_runs_are_not_taken_for_one(folder, name):
     with pytest.raises(ValueError, match="by_seed"):
         read_log(folder / name).split(1200)
+
+
+def test_the_command_says_when_it_pools_seeds(folder, capsys):
+    assert main(["shift", str(folder / "mixed.csv"), "--split-step", "1200"]) == 0
+    assert "give --by-seed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -45,3 +47,30 @@ def test_no_variance():
 def test_too_short(count, window, words):
     with pytest.raises(ValueError, match=words):
         scan(noise(count), window=window)
+
+
+@pytest.mark.parametrize(
+    ("level", "verdict"),
+    [
+        (lambda time: 1 - time, "Moved: a steady trend"),
+        (lambda time: np.exp(-5 * time), "Moved: a steady trend"),
+        (lambda time: time < 0.97, "Cannot tell.*drifts"),
+        (lambda time: np.sin(np.pi * time), "Cannot tell.*drifts"),
+    ],
+)
+def test_a_collapse_is_not_taken_for_dependence(level, verdict):
+    with pytest.warns(UserWarning, match="trend"):
+        result = scan(500 * level(np.linspace(0, 1, 1000)) + 10 * noise(1000), autocorrelated=True)
+    assert re.match(verdict, result.verdict)
+    assert result.moved == (result.p_value < 0.05) == (result.location is not None) == ("Moved" in verdict)
+
+
+def test_rounding_is_no_change():
+    assert not scan([0.3] * 50 + [0.1 + 0.2] * 50).moved
+
+
+def test_masked_values_are_left_out_and_keep_their_places():
+    returns = noise(400) + 9 * (np.arange(400) >= 300)
+    returns[50:100] = -999
+    result = scan(np.ma.masked_equal(returns, -999))
+    assert (result.changes, result.episodes) == ((300,), 400)
