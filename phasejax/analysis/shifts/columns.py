@@ -1,7 +1,7 @@
 """Which of a log's columns is which, by name. A TensorBoard tag counts as a column."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 RETURNS = ("return", "returns", "episode_return", "reward", "rewards", "episode_reward", "r")
 OF_EPISODE = re.compile(
@@ -45,7 +45,11 @@ def matching(names: Sequence[str], column: str | None) -> list[int]:
     if column is None and keys == DOWNLOADED:
         return [2]
     metrics = [key(found[2]) if (found := OF_RUN.fullmatch(name)) else "" for name in names]
-    tests = [RETURNS.__contains__, OF_EPISODE.fullmatch, RUNNING_MEAN.fullmatch]
+    tests: list[Callable[[str], object]] = [
+        RETURNS.__contains__,
+        OF_EPISODE.fullmatch,
+        RUNNING_MEAN.fullmatch,
+    ]
     for fits in tests if column is None else [key(column).__eq__]:
         whole = [at for at, name in enumerate(keys) if fits(name) and not (column is None and metrics[at])]
         if found_at := whole or [at for at, name in enumerate(metrics) if name and fits(name)]:

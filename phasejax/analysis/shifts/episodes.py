@@ -19,9 +19,16 @@ SUMMARY = re.compile(
 FOOTER = "as in a footer or a summary, which is no episode; remove the row"
 
 
-def drop_notes(sheet: Sheet, returns: Sequence[int]) -> None:
+def drop_notes(sheet: Sheet, returns: Sequence[int], doubts: list[str]) -> None:
     """Leave only rows of data: no blank ones, comments, repeated headers or footers."""
-    notes = _comments(sheet) | _repeats_header(sheet, returns[0])
+    comments = _comments(sheet)
+    if (
+        comments.any()
+        and sheet.is_text(0)
+        and (whole := comments & np.isfinite(sheet.numbers(returns[0]))).any()
+    ):
+        doubts.append(f"{sheet.where(int(whole.argmax()))} starts with #, and was left out as a comment")
+    notes = comments | _repeats_header(sheet, returns[0])
     if not sheet.filled(returns[0]).all():
         notes |= _blank_lines(sheet)
     sheet.keep(~notes)
@@ -139,18 +146,22 @@ def _drop_footers(sheet: Sheet, returns: Sequence[int]) -> None:
 def _is_alone(sheet: Sheet, row: int, at: int) -> bool:
     """Whether no other row has this label, and the first row has none like it."""
     cells = sheet.frame[at]
-    return int((cells == cells.iloc[row]).sum()) == 1 and not SUMMARY.match(sheet.cell(0, at))
+    alike = SUMMARY.match(first := sheet.cell(0, at)) or first.endswith("%")
+    return int((cells == cells.iloc[row]).sum()) == 1 and not alike
 
 
 def _counter(sheet: Sheet, places: Sequence[int]) -> int | None:
     """The column that numbers the rows: the episode, or a first column of whole numbers that rise."""
     for at in (columns.first_of(sheet.names, columns.EPISODES), 0):
-        if at not in places or sheet.frame[at].dtype == "category" or sheet.is_text(at):
+        if at is None or at not in places or sheet.frame[at].dtype == "category" or sheet.is_text(at):
             continue
         first = sheet.numbers(at)[:HEAD_ROWS]
         rises = np.diff(first[np.isfinite(first)])
         named = columns.key(sheet.names[at]) in (*columns.EPISODES, *columns.STEPS, "")
-        if len(rises) and (named or (np.mean(rises > 0) > 0.9 and not (rises % 1).any())):
+        counts = (
+            len(rises) > 1 and np.isfinite(first[0]) and np.mean(rises > 0) > 0.9 and not (rises % 1).any()
+        )
+        if counts or (named and np.isfinite(first).any()):
             return at
     return None
 

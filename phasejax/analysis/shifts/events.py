@@ -44,7 +44,7 @@ def read_scalars(files: Sequence[Path], doubts: list[str]) -> Scalars:
                 f"{file} is cut off or damaged after byte {read:,} of {size:,}, and the rest was left out"
             )
         written.append((began, points))
-    merged = defaultdict(list)
+    merged: dict[str, list[tuple[int, float]]] = defaultdict(list)
     for _, points in sorted(written, key=lambda each: each[0]):
         for tag, own in points.items():
             merged[tag] += own

@@ -179,12 +179,11 @@ def _read(reader: runs.Reader, paths: Sequence[Path]) -> runs.Episodes:
         f"{name} has no episodes, and was left out" for name in idle if not set(name.parents) & set(read)
     )
     parts = [runs.labelled(run, str(name)) for name, run in read.items()]
-    seeds = [set(part.seeds) for part in parts] if len(parts) > 1 else []  # type: ignore[arg-type]
-    if len(set().union(*seeds)) < sum(map(len, seeds)):
+    seeds = [part.seeds for part in parts if part.seeds is not None]
+    if len(seeds) > 1 and len(set().union(*seeds)) < sum(len(set(own)) for own in seeds):
         # The same seed in two files is two runs.
-        parts = [
-            replace(part, seeds=f"{name}: " + part.seeds) for name, part in zip(read, parts, strict=True)
-        ]
+        named = (np.array(f"{name}: ", object) + own for name, own in zip(read, seeds, strict=True))
+        parts = [replace(part, seeds=own) for part, own in zip(parts, named, strict=True)]
     return runs.joined(parts)
 
 

@@ -72,9 +72,9 @@ class Reader:
             raise EmptyLogError(f"none of the {len(files):,} files beside {files[0]} has an episode")
         order = _in_time([sheet for _, sheet in workers])
         merged = joined([part for part, _ in workers])[order]
-        if self.step_column is None and all(part.steps is not None for part, _ in workers):
+        if self.step_column is None and merged.steps is not None:
             # Each worker counted only its own steps.
-            lengths = np.concatenate([np.diff(np.append(0, part.steps)) for part, _ in workers])
+            lengths = np.concatenate([np.diff(np.r_[0, part.steps]) for part, _ in workers])
             return replace(merged, steps=np.cumsum(lengths[order]))
         return merged
 
@@ -97,7 +97,7 @@ class Reader:
             found, runs = [columns.place(path, names, self.column)], []
         if len(runs) > 1 and not self.by_seed:
             raise ValueError(several_runs(path, runs, "name one's column with the `column` option"))
-        episodes.drop_notes(sheet, found)
+        episodes.drop_notes(sheet, found, self.doubts)
         self._note_running_mean(path, names[found[0]])
         if not any(sheet.filled(at).any() for at in found):
             raise EmptyLogError(f"{path} has a header and no episodes")
@@ -203,7 +203,7 @@ def several_runs(where: object, names: Sequence[str], mend: str) -> str:
 
 
 def _in_time(workers: Sequence[Sheet]) -> np.ndarray:
-    """The order in which the episodes ended. A resumed run appends to each file, and its time starts again."""
+    """The order in which the episodes ended. A resumed run appends to each file, and its time restarts."""
     ends, sittings, restarts = [], [], []
     for sheet in workers:
         if not (start := re.search(rf't_start"*:\s*({NUMBER.pattern})', sheet.preamble)):

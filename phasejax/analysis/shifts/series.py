@@ -79,7 +79,7 @@ def unmasked(values: Any) -> Bool[np.ndarray, " entries"]:
     if not np.ma.is_masked(values):
         return np.ones(1, bool)
     mask = np.atleast_1d(np.ma.getmaskarray(values))
-    return ~mask.reshape(len(mask), -1).any(axis=1)
+    return mask.reshape(len(mask), -1).sum(axis=1) == 0
 
 
 def as_phases(paired: bool, **given: Any) -> list[Series]:

@@ -82,7 +82,7 @@ def _episode_of_step(sheet: Sheet, at: int | None, players: Sequence[int]) -> Gr
         return None
     if ended is not None:
         # An episode's own row may say whether it terminated, but it is always done.
-        stepwise = at is None or clock is not None or {"done", "dones", "action"} & set(keys)
+        stepwise = at is None or clock is not None or bool({"done", "dones", "action"} & set(keys))
         cause = next(name for name in sheet.names if columns.key(name) in ENDINGS)
         return _numbered(order, ended[order][:-1] | changes, cause) if stepwise else None
     assert clock is not None

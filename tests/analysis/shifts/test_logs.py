@@ -163,6 +163,7 @@ def test_what_pandas_and_numpy_write_comes_back_exactly(tmp_path, write):
 @pytest.mark.parametrize(
     ("content", "returns", "words"),
     [
+        ("phase,return\nA,1\n#2,5\nB,2\n", [1, 2], "row 3 starts with #"),
         ("0\n200\n187\n", [0, 200, 187], "row 1.*pandas"),
         ("return\n1.5\n2\n4\n7.5\n", [1.5, 2, 4, 7.5], "row 5.*sum of the rows above"),
         ("time/total_timesteps,rollout/ep_rew_mean\n64,\n128,2\n192,\n", [2], "running mean"),

@@ -154,3 +154,8 @@ def test_a_damaged_event_file_is_not_cut_short_in_silence(folder, tmp_path):
 def test_exports_of_one_run(tmp_path, content):
     (tmp_path / "export.csv").write_text(content)
     assert [part.tolist() for part in read_log(tmp_path / "export.csv").split(10)] == [[1.5], [-2]]
+
+
+def test_the_same_seed_in_two_files_is_two_runs(folder):
+    log = read_log(folder / "long.csv", folder / "mixed.csv", by_seed=True)
+    np.testing.assert_allclose(log.seed_means(), np.tile(RETURNS.mean(1), 2))
