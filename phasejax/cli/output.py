@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from phasejax.core.paths import local
+
 _PICTURES = (".png", ".pdf", ".svg")
 
 
@@ -14,7 +16,7 @@ def check_picture(path: Path | None) -> None:
     """Before the long work, and not after it."""
     if path and path.suffix.lower() not in _PICTURES:
         raise ValueError(f"--plot {path} must end in one of {', '.join(_PICTURES)}")
-    if path and not path.expanduser().parent.is_dir():
+    if path and not local(path).parent.is_dir():
         raise ValueError(f"--plot {path}: there is no folder {path.parent}")
 
 

@@ -17,6 +17,7 @@ from phasejax.analysis.shifts.means import shift
 from phasejax.analysis.shifts.series import Series
 from phasejax.cli.output import plain
 from phasejax.core import checks
+from phasejax.core.paths import as_given, local
 
 SEEDING = ("by_seed", "seed_column")
 READING = ("column", "phase_column", "step_column", "rows", "separator", "decimal", "encoding", *SEEDING)
@@ -95,7 +96,7 @@ class Command:
         else:
             print("\n\n".join(f"{name}\n" * (not single) + str(result) for name, result in results.items()))
         if self.plot is not None:
-            plot = self.plot.expanduser()
+            plot = local(self.plot)
             (plot.parent if single else plot).mkdir(parents=True, exist_ok=True)
             for name, result in results.items():
                 result.plot(plot if single else plot / f"{name}.png")
@@ -197,7 +198,7 @@ class Command:
             return [np.array(list(each.values())) for each in means]
         # A run's folder or file has the same name under each path.
         means = [
-            {seed.removeprefix(str(file.expanduser())): mean for seed, mean in each.items()}
+            {seed.removeprefix(str(as_given(file))): mean for seed, mean in each.items()}
             for file, each in zip(self.files, means, strict=True)
         ]
         return _paired(means)

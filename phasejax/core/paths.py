@@ -13,10 +13,15 @@ _URL = re.compile(
 
 def local(path: str | os.PathLike[str]) -> Path:
     """`path` made absolute, with ~ expanded. A URL is refused."""
+    return as_given(path).absolute()
+
+
+def as_given(path: str | os.PathLike[str]) -> Path:
+    """As `local`, but a relative path stays so, to be shown as the user knows it."""
     text = os.fspath(path)
     if _URL.match(text):
         raise ValueError(
             f"{text} is a URL, and {text.partition(':')[0]}:// is not supported; give a local path, such as "
             "the folder where a bucket is mounted"
         )
-    return Path(os.path.expanduser(text)).absolute()
+    return Path(os.path.expanduser(text))

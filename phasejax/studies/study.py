@@ -4,7 +4,6 @@ import csv
 import os
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,9 +17,9 @@ from phasejax.analysis.regimes.ages import RewardByAge
 from phasejax.analysis.regimes.explanation import ONE_PHASE, Explanation
 from phasejax.analysis.regimes.results import seed_mean, table
 from phasejax.analysis.regimes.yardsticks import Yardstick
-from phasejax.analysis.shifts.figures import at_home
 from phasejax.analysis.shifts.means import p_text
 from phasejax.core import checks, markup
+from phasejax.core.paths import local
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -128,7 +127,8 @@ class Study:
         frame = self.to_frame(curves=curves)
         frame["architecture"] = ["'" * bool(_NOT_TEXT.match(name)) + name for name in frame["architecture"]]
         # Without the byte-order mark, Excel does not take the file for UTF-8.
-        frame.to_csv(path, index=False, encoding="utf-8-sig", quoting=csv.QUOTE_NONNUMERIC)
+        target = local(path) if isinstance(path, str | os.PathLike) else path
+        frame.to_csv(target, index=False, encoding="utf-8-sig", quoting=csv.QUOTE_NONNUMERIC)
 
     def plot(self, path: Any = None) -> "Figure":
         """Learning curves, final scores and reward by phase age. With `path`, it is also saved there."""
@@ -137,14 +137,14 @@ class Study:
         figure = draw(self, ["curves", "finals", *["ages"] * bool(self.by_age)])
         figure.suptitle(f"{self.environment}. Verdict: {self.verdict}", parse_math=False)
         if path is not None:
-            figure.savefig(at_home(path), dpi=150)
+            figure.savefig(path, dpi=150)
         return figure
 
     def report(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page: the verdict, curves, reward by phase age and the settings."""
         from phasejax.studies.study_page import page
 
-        Path(path).expanduser().write_text(page(self), encoding="utf-8")
+        local(path).write_text(page(self), encoding="utf-8")
 
     def __str__(self) -> str:
         notes = [*self._divergences(), self._conclusion(), *self._explanations()]

@@ -15,6 +15,7 @@ USES = {
     "sweep": lambda path: pj.sweep(
         probe(), [{}], steps=ROLLOUT, ppo=ppo(), architectures=["shared"], checkpoint=path
     ),
+    "log": pj.analysis.read_log,
     "plot": lambda path: Figure().savefig(path),
 }
 

@@ -92,7 +92,7 @@ class GradientGeometry(Result):
 
     def _over_pairs(self, values: np.ndarray) -> np.ndarray:
         apart = 1 - np.eye(len(self.weights))
-        return ratio((values * apart).sum((1, 2)), apart.sum())
+        return (values * apart).sum((1, 2)) / (apart.sum() or np.nan)  # One phase has no pair.
 
     def __str__(self) -> str:
         rows = [

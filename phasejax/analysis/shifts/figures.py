@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,13 +35,8 @@ def save(figure: "Figure", path: str | PathLike[str] | None) -> "Figure":
         if axes.get_legend_handles_labels()[0]:
             axes.legend(fontsize=8, frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=3)
     if path is not None:
-        figure.savefig(at_home(path), dpi=130)
+        figure.savefig(path, dpi=130)
     return figure
-
-
-def at_home(target: Any) -> Any:
-    """A path with its ~ expanded. An open file stays as it is."""
-    return Path(target).expanduser() if isinstance(target, str | PathLike) else target
 
 
 def shift(result: "Shift") -> "Figure":

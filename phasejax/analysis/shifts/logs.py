@@ -14,6 +14,7 @@ from phasejax.analysis.shifts.means import warn
 from phasejax.analysis.shifts.series import Series
 from phasejax.analysis.shifts.sheets import SEPARATORS, EmptyLogError
 from phasejax.core import checks
+from phasejax.core.paths import as_given
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,7 +133,7 @@ def read_log(
         decimal=decimal and checks.choice("decimal mark", decimal, ".,"),
         encoding=encoding and _known(encoding),
     )
-    found = _read(reader, [Path(path).expanduser() for path in paths])
+    found = _read(reader, [as_given(path) for path in paths])
     if step_column is not None:
         found = found[_by_seed(found.seeds, found.steps)]
     warn(list(dict.fromkeys(reader.doubts)))

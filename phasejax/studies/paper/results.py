@@ -11,7 +11,6 @@ from jaxtyping import Float
 from phasejax.analysis.paired import Difference, Interval, between, describe, over_seeds
 from phasejax.analysis.regimes.results import Result, table
 from phasejax.analysis.regimes.yardsticks import has_yardstick, yardstick
-from phasejax.analysis.shifts.figures import at_home
 from phasejax.core.figure import Figure
 from phasejax.studies.paper.exhibit import GAP, REWARD, Exhibit, Measured, Trained
 from phasejax.studies.paper.measures import SAFE_GOAL
@@ -61,7 +60,7 @@ class Reproduction(Result):
         if self.figure is None:
             raise ValueError(f"{self.name} is a table, and has no picture; print it, or use to_frame()")
         if path is not None:
-            self.figure.savefig(at_home(path), dpi=110)
+            self.figure.savefig(path, dpi=110)
         return self.figure
 
     def to_frame(self) -> "DataFrame":

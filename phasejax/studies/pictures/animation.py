@@ -21,6 +21,7 @@ from phasejax.agents.policy import Policy
 from phasejax.certify.certificate import Certificate
 from phasejax.core import checks
 from phasejax.core.environment import Environment, State, TimeStep, check_environment
+from phasejax.core.paths import local
 from phasejax.core.pytree import Frozen
 from phasejax.core.spaces import Box
 from phasejax.studies.pictures.games import action_names
@@ -45,7 +46,7 @@ class Animation:
     def save(self, path: str | os.PathLike[str]) -> None:
         if Path(path).suffix.lower() != ".gif":
             raise ValueError(f"an animation is a GIF, so its path must end in .gif, not {os.fspath(path)!r}")
-        Path(path).write_bytes(self.gif)
+        local(path).write_bytes(self.gif)
 
     def __repr__(self) -> str:
         return f"Animation({len(self.steps):,} frames of {self.steps[-1]:,} steps)"
