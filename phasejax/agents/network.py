@@ -11,6 +11,7 @@ from phasejax.agents import distributions
 from phasejax.agents.architectures import Architecture, Multihead, Multipolicy
 from phasejax.agents.layers import TanhLayers, orthogonal
 from phasejax.core.environment import Environment, TimeStep
+from phasejax.core.masking import can_mask
 from phasejax.core.pytree import take
 from phasejax.core.schedule import Schedule
 from phasejax.core.spaces import Box, Space
@@ -31,6 +32,8 @@ class Network:
     occurrences: int
     reads_budget: bool
     players: int | None
+    masked: bool | None = None
+    """Whether the environment can forbid an action. None where that was not recorded."""
 
     @classmethod
     def for_environment(
@@ -53,6 +56,7 @@ class Network:
             occurrences=env.schedule.max_occurrences,
             reads_budget=first.budget is not None,
             players=env.players,
+            masked=can_mask(env, first),
         )
 
     @property

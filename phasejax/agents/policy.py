@@ -1,5 +1,6 @@
 """A trained policy, ready to act."""
 
+import warnings
 from typing import Any, Self
 
 import jax
@@ -14,8 +15,18 @@ from phasejax.agents.normalizer import Moments
 from phasejax.agents.players import by_environment, by_player, each
 from phasejax.core import checks
 from phasejax.core.environment import Environment, TimeStep, check_environment
-from phasejax.core.pytree import Frozen, static, take
-from phasejax.core.spaces import Box
+from phasejax.core.pytree import Frozen, select, static, take
+from phasejax.core.spaces import Box, leaves_a_choice
+
+NO_ACTION = -1
+"""What a traced `act`, which cannot raise, gives for a choice that it has no grounds for. A Box's is NaN."""
+
+
+class _Omitted(int):
+    """The default of `occurrence`, which has to be told from a 0 that was given."""
+
+
+_OMITTED = _Omitted(0)
 
 
 class Policy(Frozen):
@@ -74,15 +85,16 @@ class Policy(Frozen):
         *,
         phase: Int[ArrayLike, "*#batch"] | None = None,
         clock: Int[ArrayLike, "*#batch"] | None = None,
-        occurrence: Int[ArrayLike, "*#batch"] = 0,
+        occurrence: Int[ArrayLike, "*#batch"] = _OMITTED,
         action_mask: Bool[ArrayLike, "*#batch options"] | None = None,
         budget: Float[ArrayLike, "*#batch"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Array:
         """The action for one observation or a batch: the most likely one, or with `key` a sample.
 
-        `phase`, `clock` and `budget` are needed where the policy reads them. In a game, `obs`,
-        `action_mask`, `budget` and the action have a player axis after any batch axes. It can be jitted.
+        `phase`, `clock`, `occurrence`, `action_mask` and `budget` are needed where they could change the
+        action. In a game, `obs`, `action_mask`, `budget` and the action have a player axis after any batch
+        axes. It can be jitted; values that would be refused, such as NaN, then give -1, or NaN for a Box.
         """
         if self.stream.ndim > 1:
             raise ValueError(f"this policy holds {len(self)} seeds; pick one first, as in policy[0].act(...)")
@@ -100,18 +112,35 @@ class Policy(Frozen):
             ),
             "clock": (clock, network.architecture.clock),
             "budget": (budget, network.reads_budget),
+            "action_mask": (action_mask, network.masked or network.reads_budget),
         }
         for name, (value, needed) in needs.items():
             if needed and value is None:
                 raise TypeError(f"this policy needs {name}=, as the environment's time step gives it")
         if action_mask is not None:
             action_mask = _checked_mask(network, action_mask)
-        phase = _index("phase", phase, network.phases - 1)
+        elif network.masked is None and not isinstance(network.space, Box):
+            warnings.warn(
+                "this policy does not record whether its environment forbids actions, so without "
+                "action_mask= it may play one. Pass the time step's mask, or one that is all True",
+                stacklevel=2,
+            )
+        given_phase, phase = phase, _index("phase", phase, network.phases - 1)
+        clock = _index("clock", clock, None)
+        if occurrence is _OMITTED or occurrence is None:
+            occurrence = _implied_occurrence(self, None if given_phase is None else phase, clock)
         occurrence = _index("occurrence", occurrence, network.occurrences - 1)
-        traced = any(isinstance(value, jax.core.Tracer) for value in (phase, occurrence, self.dwells))
-        if not traced and not np.all(np.asarray(self.dwells)[phase, occurrence]):
+        # A policy that is blind to the phase may be told the occurrence alone.
+        known = given_phase is not None and not _traced(phase, occurrence, self.dwells)
+        if known and not np.all(np.asarray(self.dwells)[phase, occurrence]):
             raise ValueError(f"the schedule has no occurrence {occurrence} of phase {phase}")
-        return _act(self, obs, phase, _index("clock", clock, None), occurrence, action_mask, budget, key)
+        action, sound = _act(self, obs, phase, clock, occurrence, action_mask, budget, key)
+        if not _traced(sound) and not np.asarray(sound):
+            for name, value in (("obs", obs), ("budget", budget if network.reads_budget else 0)):
+                if not np.isfinite(value).all():
+                    raise ValueError(f"{name} holds NaN or infinity, so there is no action to choose")
+            raise ValueError("the policy's outputs are not finite; see Run.diverged for its seed")
+        return action
 
 
 def outputs(policy: Policy, index: Any, seen: TimeStep, dwells: Dwells) -> tuple[Array, Array | None]:
@@ -129,18 +158,28 @@ def outputs(policy: Policy, index: Any, seen: TimeStep, dwells: Dwells) -> tuple
 
 def decide(policy: Policy, index: Any, seen: TimeStep, dwells: Dwells, key: PRNGKeyArray | None) -> Array:
     """Network `index`'s actions in a batch of environments."""
+    return _decide(policy, index, seen, dwells, key)[0]
+
+
+def _decide(
+    policy: Policy, index: Any, seen: TimeStep, dwells: Dwells, key: PRNGKeyArray | None
+) -> tuple[Array, Bool[Array, "batch *players"]]:
+    """The actions, and whether the numbers behind each are finite."""
     players, space = policy.network.players, policy.network.space
     seen = by_player(players, seen)
     noise = None if key is None else distributions.draw_noise(space, key, seen.phase.shape)
     choose = each(players, lambda *parts: distributions.choose(space, *parts))
-    action = choose(*outputs(policy, index, seen, dwells), seen.action_mask, noise)
-    return by_environment(players, distributions.playable(space, action))
+    scores, log_std = outputs(policy, index, seen, dwells)
+    action = distributions.playable(space, choose(scores, log_std, seen.action_mask, noise))
+    finite = jnp.isfinite(scores).all(-1) & jnp.isfinite(seen.obs).all(-1)
+    return by_environment(players, action), by_environment(players, finite)
 
 
 @jax.jit
 def _act(
     policy: Policy, obs: Array, phase: Any, clock: Any, occurrence: Any, mask: Any, budget: Any, key: Any
-) -> Array:
+) -> tuple[Array, Bool[Array, ""]]:
+    """The actions, and whether there are grounds for them all."""
     network = policy.network
     players = () if network.players is None else (network.players,)
     batch = obs.shape[: obs.ndim - len(players) - 1]
@@ -164,16 +203,57 @@ def _act(
     )
     if network.specialised and jnp.ndim(phase):
         every = jax.lax.map(
-            lambda index: decide(policy, index, seen, policy.dwells, key), jnp.arange(network.phases)
+            lambda index: _decide(policy, index, seen, policy.dwells, key), jnp.arange(network.phases)
         )
-        action = every[seen.phase, jnp.arange(len(seen.phase))]
+        action, sound = take(every, (seen.phase, jnp.arange(len(seen.phase))))
     else:
-        action = decide(policy, phase, seen, policy.dwells, key)
-    return action.reshape(batch + action.shape[1:])
+        action, sound = _decide(policy, phase, seen, policy.dwells, key)
+    # These are refused sooner unless they are traced.
+    for read, index, count in (
+        (network.reads_phase or network.specialised, seen.phase, network.phases),
+        (network.architecture.occurrence, seen.occurrence, network.occurrences),
+    ):
+        if read:
+            sound &= ((index >= 0) & (index < count)).reshape(-1, *[1] * len(players))
+    if seen.action_mask is not None:
+        sound &= leaves_a_choice(network.space, seen.action_mask)
+    action = select(sound, action, jnp.full_like(action, jnp.nan if action.dtype.kind == "f" else NO_ACTION))
+    return action.reshape(batch + action.shape[1:]), sound.all()
+
+
+def _implied_occurrence(policy: Policy, phase: Any, clock: Any) -> Any:
+    """An occurrence that gives the same action as every block in which this phase and clock can fall."""
+    network, architecture = policy.network, policy.architecture
+    if network.occurrences == 1 or not (architecture.clock or architecture.occurrence):
+        return 0
+    if not _traced(policy.dwells):
+        any_phase = network.phases > 1 and (phase is None or _traced(phase))
+        dwells = np.asarray(policy.dwells)[... if any_phase else phase if network.phases > 1 else 0]
+        placed = architecture.clock and not any_phase and not _traced(clock)
+        elapsed = np.asarray(clock)[..., None] if placed else 0
+        possible = dwells > elapsed
+        # A clock that has overrun every block rules none out.
+        possible = np.where(possible.any(-1, keepdims=True), possible, dwells > 0)
+        if architecture.occurrence:
+            doubt = possible.sum(-1) > 1
+        else:
+            lengths = np.ma.masked_where(~possible, np.broadcast_to(dwells, possible.shape))
+            # Every block's clock starts at the same angle.
+            doubt = (lengths.min(-1) < lengths.max(-1)) & (np.asarray(clock) > 0 if placed else True)
+        if not np.any(doubt):
+            return possible.argmax(-1) if placed else 0
+    raise TypeError(
+        "this policy needs occurrence=, as the environment's time step gives it: the schedule repeats a "
+        "phase, and the action depends on which of its blocks this is"
+    )
+
+
+def _traced(*values: Any) -> bool:
+    return any(isinstance(value, jax.core.Tracer) for value in values)
 
 
 def _index(name: str, value: Any, most: int | None) -> Any:
-    if isinstance(value, jax.core.Tracer):
+    if _traced(value):
         return value
     indices = np.asarray(0 if value is None else value)
     for index in np.unique(indices):
@@ -184,11 +264,15 @@ def _index(name: str, value: Any, most: int | None) -> Any:
 def _checked_mask(network: Network, mask: Any) -> Bool[Array, "*batch options"]:
     if isinstance(network.space, Box):
         raise ValueError("a Box action takes no action_mask")
-    sizes, mask = network.space.sizes, jnp.asarray(mask, bool)
-    if mask.shape[-1:] != (sum(sizes),):
-        raise ValueError(f"action_mask must end in shape ({sum(sizes)},), but has shape {mask.shape}")
-    if not isinstance(mask, jax.core.Tracer):
-        starts = np.cumsum(sizes) - sizes
-        if not np.logical_or.reduceat(np.asarray(mask), starts, axis=-1).all():
+    options = sum(network.space.sizes)
+    traced = _traced(*jax.tree.leaves(mask))
+    mask = jnp.asarray(mask) if traced else np.asarray(mask)
+    if mask.shape[-1:] != (options,):
+        raise ValueError(f"action_mask must end in shape ({options},), but has shape {mask.shape}")
+    if not traced:
+        # Read as flags, a mask that is added to logits would allow just what it forbids.
+        if not np.all(mask >= 0):
+            raise ValueError(f"action_mask must be True where legal and False elsewhere, not {mask.min()}")
+        if not leaves_a_choice(network.space, mask).all():
             raise ValueError("action_mask leaves a choice with no legal option")
-    return mask
+    return mask.astype(bool)

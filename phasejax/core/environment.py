@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from phasejax.core import checks, mistakes
+from phasejax.core import checks, forks, mistakes  # noqa: F401 (forks must be listening before any fork)
 from phasejax.core.pytree import Frozen, select
 from phasejax.core.schedule import MAX_STEPS, Schedule
 from phasejax.core.spaces import Box, Space
@@ -230,6 +230,10 @@ def check_single_agent(env: Environment, asker: str) -> None:
             f"{asker} needs a single agent, and {type(env).__name__} is a game; "
             "wrap it in ScriptedOpponent, or use train with Shared, Multihead or Multipolicy"
         )
+
+
+def overrides(env: Environment, *methods: str) -> bool:
+    return any(getattr(type(env), name) is not getattr(Environment, name) for name in methods)
 
 
 def _strong(value: ArrayLike) -> Array:

@@ -1,12 +1,15 @@
 """Action spaces. In a game, a space describes one player's action."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from phasejax.core import checks
 
@@ -76,3 +79,31 @@ class MultiDiscrete:
 
 
 Space = Box | Discrete | MultiDiscrete
+
+
+def options(space: Any, mask: Any) -> list[Any]:
+    """A mask cut into the options of each choice. It may be NumPy's or JAX's."""
+    ends = np.cumsum(space.sizes).tolist()
+    return [mask[..., end - size : end] for size, end in zip(space.sizes, ends, strict=True)]
+
+
+def leaves_a_choice(space: Any, mask: Any) -> Bool[Array, "*batch"]:
+    """Whether every choice has a legal option."""
+    return functools.reduce(operator.and_, (part.any(-1) for part in options(space, mask)))
+
+
+def random_action(
+    space: Space, players: int | None, key: PRNGKeyArray, mask: Any
+) -> Float[Array, "..."] | Int[Array, "..."]:
+    """A legal action for each player."""
+    shape = (*(() if players is None else (players,)), *space.shape)
+    if isinstance(space, Box):
+        # A policy's actions are clipped, so they often lie on a bound.
+        low, high = np.array([space.low, space.high], np.float32)
+        middle = np.where(np.isfinite(high - low), np.nan_to_num(low) / 2 + np.nan_to_num(high) / 2, 0)
+        drawn = jax.vmap(space.sample)(jax.random.split(key, players or 1)).reshape(shape)
+        return jnp.clip(middle + 1.25 * (drawn - middle), low, high).astype(jnp.float32)
+    scores = jnp.where(mask, jax.random.uniform(key, mask.shape), -1)
+    return (
+        jnp.stack([part.argmax(-1) for part in options(space, scores)], -1).reshape(shape).astype(jnp.int32)
+    )
