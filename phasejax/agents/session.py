@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from phasejax.agents import metrics
+from phasejax.agents.advice import warn_of_scale
 from phasejax.agents.checkpoints import Checkpoints, claim
 from phasejax.agents.course import Course, proceed
 from phasejax.agents.run import Run, metric_steps
@@ -74,6 +75,7 @@ def train_all(
     runs = {name: course.run() for name, course in courses.items()}
     for name, run in runs.items():
         _warn_of_divergence(name, run)
+        warn_of_scale(courses[name], run)
     return runs
 
 

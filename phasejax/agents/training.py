@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from phasejax.agents import metrics
+from phasejax.agents.advice import warn_of_obstacles
 from phasejax.agents.architectures import Architecture, check_architecture
 from phasejax.agents.course import Course
 from phasejax.agents.evaluation import is_finite
@@ -103,7 +104,7 @@ def new_course(
     architecture = check_architecture("architecture", architecture)
     return Course(
         architecture=architecture,
-        plan=plan(env, architecture, ppo, steps),
+        plan=warn_of_obstacles(plan(env, architecture, ppo, steps)),
         seeds=check_seeds(seeds),
         evaluations=checks.whole("evaluations", evaluations, least=0, most=MAX_EVALUATIONS),
     )

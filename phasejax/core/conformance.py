@@ -1,23 +1,25 @@
 """`check_env`: finds the usual mistakes in an environment, and says how to mend them."""
 
 import dataclasses
+import functools
 import re
 import traceback
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from phasejax.core import checks, mistakes
+from phasejax.core import checks, mistakes, obstacles
+from phasejax.core.dependence import PHASE, action_shape, is_key
 from phasejax.core.environment import Environment, Outcome, State, TimeStep, check_environment
 from phasejax.core.pytree import select
-from phasejax.core.spaces import Box, Space
+from phasejax.core.spaces import Box, Space, leaves_a_choice, random_action
 
 MAX_STEPS = 100_000
 _LEAST_COPIES, _MOST_COPIES = 8, 64
@@ -28,15 +30,15 @@ def check_env(env: Environment, *, steps: int = 1000, seed: int = 0) -> None:
     """Raise an error that explains the first mistake found in `env`.
 
     It traces each method as training does, and then plays `steps` random legal actions in copies that start
-    in each phase (the first 64). It warns if every episode terminates at the same step.
+    in each phase (the first 64). It warns of what may keep PPO from learning: a step counter of the
+    environment's own, and actions, rewards or observations far from order 1.
     """
     check_environment(env)
     steps = checks.whole("steps", steps, least=2, most=MAX_STEPS)
     key = jax.random.key(checks.whole("seed", seed, least=0, most=2**31 - 1))
     _check_fields(env)
     _traced("action_space", _check_space, env)
-    space, leading = env.action_space, () if env.players is None else (env.players,)
-    action = jax.ShapeDtypeStruct(leading + space.shape, jnp.float32 if isinstance(space, Box) else jnp.int32)
+    action = action_shape(env)
     # A wrapper, such as a shield, writes only `reset` and `step`.
     if type(env).reset is Environment.reset:
         _check_methods(env, key, action)
@@ -45,7 +47,26 @@ def check_env(env: Environment, *, steps: int = 1000, seed: int = 0) -> None:
     following = _traced("step", lambda env, *given: env.step(*given), env, key, first[0], action)
     _check_same("reset", first, "step", following, "(state, ts)")
     _check_pure(env, key, action)
-    _check_play(env, key, steps)
+    if words := obstacles.short_field(env, thorough=True):
+        raise ValueError(words)
+    play = _play_every_phase(env, key, steps)
+    _check_play(play)
+    defaults = env.ppo_defaults
+    mean, most, observed = _sizes(play)
+    found = [
+        obstacles.own_counter(env, staggered=defaults.get("stagger", False), thorough=True),
+        _time_limit(play),
+        obstacles.of_actions(env.action_space),
+        None if defaults.get("normalize_reward") else obstacles.of_rewards(mean, most),
+        None if defaults.get("normalize_obs") else obstacles.of_observations(observed),
+    ]
+    for words in filter(None, found):
+        warnings.warn(words, stacklevel=2)
+
+
+def sizes_in_play(env: Environment) -> tuple[float, float, Float[np.ndarray, " obs"]]:
+    """In a short random play: the rewards' mean and largest size, and the largest of each observed entry."""
+    return _sizes(_play_every_phase(env, jax.random.key(0), 200))
 
 
 def _check_fields(env: Environment) -> None:
@@ -90,8 +111,7 @@ def _traced(method: str, function: Callable[..., Any], *arguments: Any) -> Any:
 
 def _check_methods(env: Environment, key: PRNGKeyArray, action: Any) -> None:
     def call(method: str, *arguments: Any) -> Any:
-        phase = jax.ShapeDtypeStruct((), jnp.int32)
-        return _traced(method, lambda env, *given: getattr(env, method)(*given), env, *arguments, phase)
+        return _traced(method, lambda env, *given: getattr(env, method)(*given), env, *arguments, PHASE)
 
     physical = call("initial", key)
     outcome = call("transition", key, physical, action)
@@ -150,7 +170,7 @@ def _check_pure(env: Environment, key: PRNGKeyArray, action: Any) -> None:
 
     def trace() -> tuple[str, list[bytes]]:
         program = jax.make_jaxpr(lambda key, action: env.step(key, env.reset(key)[0], action))(key, action)
-        constants = [np.asarray(each).tobytes() for each in program.consts if _is_numeric(each)]
+        constants = [np.asarray(each).tobytes() for each in program.consts if not is_key(each)]
         return re.sub(r"0x[0-9a-f]+", "", str(program)), constants
 
     if trace() != trace():
@@ -161,45 +181,71 @@ def _check_pure(env: Environment, key: PRNGKeyArray, action: Any) -> None:
         )
 
 
-def _check_play(env: Environment, key: PRNGKeyArray, steps: int) -> None:
+class _Play(NamedTuple):
+    """The axes are [copies, steps], and for `observed` [copies, entries]."""
+
+    faults: dict[tuple[int, str, str], Any]
+    phase: Any
+    age: Any
+    terminated: Any
+    truncated: Any
+    reward: Any
+    observed: Any
+
+
+def _play_every_phase(env: Environment, key: PRNGKeyArray, steps: int) -> _Play:
     order, durations = np.asarray(env.schedule.order), np.asarray(env.schedule.durations, np.int64)
     firsts = np.unique(order, return_index=True)[1]
     starts = (np.cumsum(durations) - durations + 0.5)[firsts] / durations.sum()
     offsets = np.resize(starts, np.clip(env.phases, _LEAST_COPIES, _MOST_COPIES)).astype(np.float32)
-    play = jax.jit(jax.vmap(lambda env, key, offset: _play(env, key, offset, steps), (None, 0, 0)))
-    faults, phase, age, terminated, truncated = jax.device_get(
-        play(env, jax.random.split(key, len(offsets)), offsets)
-    )
+    return jax.device_get(_play(env, jax.random.split(key, len(offsets)), offsets, steps))
+
+
+def _sizes(play: _Play) -> tuple[float, float, Float[np.ndarray, " obs"]]:
+    rewards = np.abs(play.reward)
+    return float(rewards.mean(dtype=float)), float(rewards.max()), play.observed.max(0)
+
+
+def _check_play(play: _Play) -> None:
+    faults, phase, age = play.faults, play.phase, play.age
     shown = np.stack(list(faults.values()))
     if shown.any():
         step, fault, copy = np.argwhere(shown.transpose(2, 0, 1))[0]
         after, what, mend = list(faults)[fault]
         when = f"step {age[copy, step]} of an episode" if after else "a reset"
         raise ValueError(f"{what} after {when}, in phase {phase[copy, step]}. {mend}")
-    if not truncated[:, -1].all():
+    if not play.truncated[:, -1].all():
         raise ValueError(
             "the last step of the schedule does not set truncated, so an episode never ends. A step of your "
             "own must call super().step, and keep the flag"
         )
-    lengths = age[:, :-1][terminated[:, :-1]]
-    if len(lengths) >= 4 and 1 < lengths.min() == age[:, :-1].max():
-        warnings.warn(
-            f"every episode that terminated did so at step {lengths[0]}. If that is a time limit, it is a "
-            "missing truncation: terminated tells the learner that nothing follows. Leave it out, and let "
-            "the schedule and cycles end the episode",
-            stacklevel=3,
-        )
 
 
-def _play(env: Environment, key: PRNGKeyArray, offset: Float[Array, ""], steps: int) -> tuple[Any, ...]:
+def _time_limit(play: _Play) -> str | None:
+    lengths = play.age[:, :-1][play.terminated[:, :-1]]
+    if len(lengths) < 4 or not 1 < lengths.min() == play.age[:, :-1].max():
+        return None
+    return (
+        f"every episode that terminated did so at step {lengths[0]}. If that is a time limit, it is a "
+        "missing truncation: terminated tells the learner that nothing follows. Leave it out, and let "
+        "the schedule and cycles end the episode"
+    )
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _play(env: Environment, keys: PRNGKeyArray, offsets: Float[Array, " copies"], steps: int) -> _Play:
+    return jax.vmap(lambda key, offset: _play_one(env, key, offset, steps))(keys, offsets)
+
+
+def _play_one(env: Environment, key: PRNGKeyArray, offset: Float[Array, ""], steps: int) -> _Play:
     """Random play with resets. The last step is moved to the end of the episode, however long that is."""
 
-    def step(carry: tuple[Any, Array], given: tuple[PRNGKeyArray, Array]) -> tuple[Any, Any]:
-        (running, age), (key, last) = carry, given
+    def step(carry: tuple[Any, ...], given: tuple[PRNGKeyArray, Array]) -> tuple[Any, Any]:
+        (running, age, observed), (key, last) = carry, given
         action_key, step_key, reset_key = jax.random.split(key, 3)
         state, seen = select(age == 0, env.reset(reset_key, offset=offset), running)
         end = state.replace(clock=env.schedule.durations[state.block] - 1, blocks_left=jnp.int32(1))
-        action = _random_action(env, action_key, seen.action_mask)
+        action = random_action(env.action_space, env.players, action_key, seen.action_mask)
         following, result = env.step(step_key, select(last, end, state), action)
         # The first set is news only after a reset.
         faults = OrderedDict(
@@ -207,12 +253,16 @@ def _play(env: Environment, key: PRNGKeyArray, offset: Float[Array, ""], steps: 
             for after, view in enumerate(((state, seen), (following, result)))
             for words, shows in _faults(env, *view)
         )
-        carry = (following, result), jnp.where(result.terminated | result.truncated, 0, age + 1)
-        return carry, (faults, seen.phase, age + 1, result.terminated, result.truncated)
+        sizes = jnp.abs(jnp.stack([seen.obs, result.obs])).reshape(-1, len(observed)).max(0)
+        following_age = jnp.where(result.terminated | result.truncated, 0, age + 1)
+        carry = (following, result), following_age, jnp.maximum(observed, sizes)
+        return carry, (faults, seen.phase, age + 1, result.terminated, result.truncated, result.reward)
 
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(env.reset, key))
     given = jax.random.split(key, steps), jnp.arange(steps) == steps - 1
-    return jax.lax.scan(step, (blank, jnp.int32(0)), given)[1]
+    nothing = jnp.zeros(blank[1].obs.shape[-1], jnp.float32)
+    (*_, observed), columns = jax.lax.scan(step, (blank, jnp.int32(0), nothing), given)
+    return _Play(*columns, observed=observed)
 
 
 def _faults(env: Environment, state: State, seen: TimeStep) -> list[tuple[tuple[str, str], Bool[Array, ""]]]:
@@ -226,28 +276,6 @@ def _faults(env: Environment, state: State, seen: TimeStep) -> list[tuple[tuple[
     for name, value in (("the reward", seen.reward), ("the observation", seen.obs)):
         faults.append(((f"{name} is NaN or infinite", _NAN), ~jnp.isfinite(value).all()))
     if seen.action_mask is not None:
-        open_choices = jnp.stack([part.any(-1) for part in _options(env.action_space, seen.action_mask)])
         words = "no action is legal", "Leave one legal in every state, or terminate"
-        faults.append((words, ~open_choices.all() & ~seen.terminated))
+        faults.append((words, ~leaves_a_choice(env.action_space, seen.action_mask).all() & ~seen.terminated))
     return faults
-
-
-def _options(space: Any, mask: Array) -> list[Array]:
-    return jnp.split(mask, np.cumsum(space.sizes)[:-1], axis=-1)
-
-
-def _random_action(env: Environment, key: PRNGKeyArray, mask: Any) -> Float[Array, "..."] | Int[Array, "..."]:
-    space, leading = env.action_space, () if env.players is None else (env.players,)
-    if isinstance(space, Box):
-        # A policy's actions are clipped, so they often lie on a bound.
-        low, high = np.array([space.low, space.high], np.float32)
-        middle = np.where(np.isfinite(high - low), np.nan_to_num(low) / 2 + np.nan_to_num(high) / 2, 0)
-        drawn = jax.vmap(space.sample)(jax.random.split(key, env.players or 1)).reshape(leading + space.shape)
-        return jnp.clip(middle + 1.25 * (drawn - middle), low, high).astype(jnp.float32)
-    scores = jnp.where(mask, jax.random.uniform(key, mask.shape), -1)
-    chosen = jnp.stack([part.argmax(-1) for part in _options(space, scores)], -1)
-    return chosen.reshape(leading + space.shape).astype(jnp.int32)
-
-
-def _is_numeric(array: Any) -> bool:
-    return not jnp.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key)

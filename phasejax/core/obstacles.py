@@ -1,0 +1,153 @@
+"""What keeps PPO from learning in an environment that runs, each as a cause and a remedy in words."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, Float
+
+from phasejax.core import counters, mistakes, short_fields
+from phasejax.core.dependence import PHASE, Layout, Trace, action_shape, is_key, key_shape, layout
+from phasejax.core.environment import Environment, overrides
+from phasejax.core.spaces import Box, Space
+
+LARGE_REWARD, LARGE_OBSERVATION, SMALL = 200.0, 100.0, 3e-3
+LEAST_SHARE, FARTHEST_BOUND = 0.02, 25.0
+_NO_BOUND = 1e30
+"""Other libraries write the largest float for infinity."""
+
+
+@functools.lru_cache(256)
+def of_actions(space: Space) -> str | None:
+    """A policy starts as a standard normal, and its samples are clipped to the Box."""
+    if not isinstance(space, Box):
+        return None
+    for entry, (low, high) in enumerate(zip(space.low, space.high, strict=True)):
+        if (math.erf(high / math.sqrt(2)) - math.erf(low / math.sqrt(2))) / 2 < LEAST_SHARE:
+            effect = "nearly every action is clipped to a bound"
+        elif any(FARTHEST_BOUND < abs(bound) < _NO_BOUND for bound in (low, high)):
+            effect = "it explores little of that range"
+        else:
+            continue
+        return (
+            f"entry {entry} of the action is Box({low:g}, {high:g}), and a policy starts at 0 with a "
+            f"deviation of 1, so {effect} and it may never learn. Use pj.Box(-1, 1), and rescale in "
+            "transition: low + (action + 1) / 2 * (high - low)"
+        )
+    return None
+
+
+def of_rewards(mean: float, most: float) -> str | None:
+    """From the mean and the largest of the rewards' sizes."""
+    if not (mean > LARGE_REWARD or 0 < most < SMALL):
+        return None
+    return (
+        f"rewards are of order {_order(mean if mean > LARGE_REWARD else most)}, and the critic learns values "
+        "of about order 1, so PPO may never learn. Rescale the reward in transition, or train with "
+        "ppo=pj.PPO(normalize_reward=True)"
+    )
+
+
+def of_observations(most: Float[ArrayLike, " obs"]) -> str | None:
+    """From the largest size of each entry."""
+    sizes = np.asarray(most)
+    # Rounding alone leaves sin(π) just off 0, so beside larger entries the very smallest do not count.
+    small = (sizes < SMALL) & (sizes > 2e-7 * sizes.max(initial=0))
+    for entry in np.flatnonzero(sizes > LARGE_OBSERVATION).tolist() or np.flatnonzero(small).tolist():
+        return (
+            f"entry {entry} of the observation is of order {_order(sizes[entry])}, and the network needs "
+            "inputs of about order 1, so PPO may never learn from it. Centre and rescale it in observe, or "
+            "train with ppo=pj.PPO(normalize_obs=True)"
+        )
+    return None
+
+
+def short_field(env: Environment, *, thorough: bool) -> str | None:
+    """Unless `thorough`, the fields' values are read only where the shapes alone show a fault."""
+    if (inner := _physics(env)) is None or inner.phases == 1:
+        return None
+    if not thorough and not _may_overrun(layout(inner)):
+        return None
+    trace = _trace(layout(inner))
+    return trace and short_fields.overrun(trace, inner, with_values=True)
+
+
+def own_counter(env: Environment, *, staggered: bool, thorough: bool) -> str | None:
+    """Unless `thorough`, it compiles and plays only where the trace shows a counter."""
+    inner = _physics(env)
+    if inner is None or type(inner).transition.__module__.startswith("phasejax."):
+        return None
+    if not staggered and inner.schedule.blocks == 1:
+        return None
+    if thorough:
+        return counters.wrong_counter(inner, staggered=staggered)
+    if not _has_counter(layout(inner)):
+        return None
+    # The points of a sweep over rates share one answer.
+    case = layout(inner), staggered, tuple(map(_gist, jax.tree.leaves(inner)))
+    if case not in _counters:
+        _counters[case] = counters.wrong_counter(inner, staggered=staggered)
+    return _counters[case]
+
+
+_counters: dict[Any, str | None] = {}
+
+
+def _methods(env: Environment, key: Any, physical: Any, action: Any, phase: Any) -> dict[str, Any]:
+    """All that an author writes, as one function to trace."""
+    outcome = env.transition(key, physical, action, phase)
+    return {
+        "initial": env.initial(key, phase),
+        "moved": outcome.physical,
+        "entered": env.boundary(key, physical, phase),
+        "met": (outcome.reward, env.observe(key, physical, phase), env.legal_actions(physical, phase)),
+        "rest": (outcome.terminated, dict(outcome.info or {})),
+    }
+
+
+def _physics(env: Environment) -> Environment | None:
+    """`env`, or the environment inside a wrapper that writes only `reset` and `step`."""
+    if overrides(env, "transition"):
+        return env
+    inner = next((field for field in vars(env).values() if isinstance(field, Environment)), None)
+    return None if inner is None else _physics(inner)
+
+
+@functools.lru_cache(64)
+@mistakes.explained()
+def _trace(shapes: Layout) -> Trace | None:
+    env, key = jax.tree.unflatten(*shapes), key_shape()
+    try:
+        physical = jax.eval_shape(lambda env, *given: env.initial(*given), env, key, PHASE)
+        return Trace(_methods, env, key, physical, action_shape(env), PHASE)
+    except Exception:
+        # A reset or step of the author's own may hand these methods other things than the library's do.
+        if overrides(env, "reset", "step"):
+            return None
+        raise
+
+
+@functools.lru_cache(256)
+def _may_overrun(shapes: Layout) -> bool:
+    trace = _trace(shapes)
+    return bool(trace and short_fields.overrun(trace, jax.tree.unflatten(*shapes), with_values=False))
+
+
+@functools.lru_cache(256)
+def _has_counter(shapes: Layout) -> bool:
+    return (trace := _trace(shapes)) is not None and counters.has_counter(trace)
+
+
+def _gist(leaf: Any) -> int:
+    """A whole number as it is, and of a real one only whether it is 0."""
+    if is_key(leaf):
+        return 0
+    values = np.asarray(leaf)
+    return hash((values != 0 if values.dtype.kind == "f" else values).tobytes())
+
+
+def _order(size: float) -> str:
+    """Coarse, so that Python shows the runs of a sweep one warning."""
+    return f"{10.0 ** np.round(np.log10(size)):g}"
