@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from phasejax.core.dependence import is_key
 from phasejax.core.spaces import Box, Discrete, MultiDiscrete, Space
 
 
@@ -42,7 +43,8 @@ def as_vector(space: Any, obs: Any) -> Float[Array, " obs"]:
 
 def arrays_of(info: Mapping[str, Any]) -> dict[str, Any]:
     """The entries of `info` that an evaluation can add up."""
-    return {name: value for name, value in info.items() if isinstance(value, jax.Array | int | float)}
+    numbers = {name: value for name, value in info.items() if isinstance(value, jax.Array | int | float)}
+    return {name: value for name, value in numbers.items() if not is_key(value)}
 
 
 def _is(space: Any, name: str) -> bool:

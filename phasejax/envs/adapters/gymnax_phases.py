@@ -10,12 +10,14 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from phasejax.core import checks, mistakes
+from phasejax.core.dependence import action_shape, is_key
 from phasejax.core.environment import Environment, Outcome
 from phasejax.core.pytree import Frozen, static
 from phasejax.core.schedule import Schedule
 from phasejax.core.spaces import Box, Space
 from phasejax.envs.adapters import foreign_spaces
 from phasejax.envs.adapters.extras import require
+from phasejax.envs.adapters.gymnax_reads import as_numbers, warn_of_idle_parameters
 from phasejax.envs.timing import resolve_timing
 
 _FLAGS = ("terminated", "truncated", "final_observation")
@@ -36,7 +38,7 @@ def from_gymnax(
     Args:
         env: The environment, wrapped or not, or its name in gymnax.
         params: A list with one entry a phase, or one entry. Each is an `EnvParams`, or a dict of changes to
-            the default ones.
+            the default ones. A change that the environment never reads, or only at a reset, is warned of.
         dwell: The steps that each phase lasts (gymnax's time limit); or give a `schedule`.
         cycles: Passes through the schedule in an episode (1).
         restart: When the task terminates or reaches gymnax's time limit, start it again within the episode,
@@ -80,6 +82,8 @@ def from_gymnax(
         direct=unwrapped and not restart,
     )
     jax.eval_shape(lambda: adapted.reset(jax.random.key(0)))
+    action = action_shape(adapted).update(shape=adapted.action_shape)
+    warn_of_idle_parameters(env, sets[0], varied, action)
     return adapted
 
 
@@ -174,13 +178,14 @@ def _varied(sets: Sequence[Any]) -> dict[str, Array]:
         )
     varied = {}
     for column in zip(*map(jax.tree.leaves_with_path, sets), strict=True):
-        name, values = jax.tree_util.keystr(column[0][0]), [np.asarray(value) for _, value in column]
+        name, values = jax.tree_util.keystr(column[0][0]), [as_numbers(value) for _, value in column]
         if len(shapes := {value.shape for value in values}) > 1:
             raise ValueError(f"params{name} has the shapes {sorted(shapes)}; every phase needs the same one")
         if (stacked := np.stack(values)).dtype.kind not in "biuf" or np.isnan(stacked).any():
             raise ValueError(f"params{name} must hold numbers, not {stacked.tolist()}")
         if (stacked != stacked[0]).any():
-            varied[name] = jnp.asarray(stacked)
+            keys = [value for _, value in column if isinstance(value, jax.Array) and is_key(value)]
+            varied[name] = jnp.stack(keys) if keys else jnp.asarray(stacked)
     return varied
 
 

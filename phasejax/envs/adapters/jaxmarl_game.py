@@ -86,9 +86,7 @@ class JaxMARL(Environment):
             for agent, own in zip(env.agents, action, strict=True)
         }
         obs, state, rewards, dones, info = env.step_env(key, physical.state, actions)
-        state = jax.tree.map(
-            lambda new, old: jnp.asarray(new).astype(jnp.asarray(old).dtype), state, physical.state
-        )
+        state = jax.tree.map(lambda new, old: jnp.asarray(new, jnp.asarray(old).dtype), state, physical.state)
         return Outcome(
             physical=Round(state=state, obs=self._stacked(obs), played=played),
             reward=jnp.stack([jnp.reshape(rewards[agent], ()) for agent in env.agents]),
@@ -111,6 +109,16 @@ class JaxMARL(Environment):
 
     def _stacked(self, obs: Mapping[str, Any]) -> Float[Array, "players obs"]:
         env = self.env
+        if isinstance(obs, Mapping) and obs.keys() == {"observations", "inventory"}:
+            # STORM's InTheGrid lists by field, with the players first in one and last in the other.
+            obs = dict(
+                zip(env.agents, zip(obs["observations"], obs["inventory"].T, strict=True), strict=True)
+            )
+        if isinstance(obs, Mapping) and not obs.keys() >= set(env.agents):
+            raise TypeError(
+                f"{type(env).__name__} gives observations for {list(obs)}, and its agents are {env.agents}; "
+                "subclass it so that reset and step_env give one for each agent"
+            )
         return _padded(
             [foreign_spaces.as_vector(env.observation_space(each), obs[each]) for each in env.agents]
         )

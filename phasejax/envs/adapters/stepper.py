@@ -9,9 +9,10 @@ import numpy as np
 from gymnasium import error, spaces
 from jaxtyping import Array, Float, UInt32
 
-from phasejax.core import checks
+from phasejax.core import checks, forks
 from phasejax.core.environment import Environment, State
 from phasejax.core.spaces import Box, Discrete
+from phasejax.envs.adapters.foreign_spaces import arrays_of
 from phasejax.envs.scripted import draw
 
 
@@ -78,6 +79,8 @@ class Stepper:
         return own(seen["obs"]), own(seen["reward"]), bool(seen["terminated"]), bool(seen["truncated"]), info
 
     def _advance(self, generator: np.random.Generator, move: Any) -> None:
+        # Not sooner: a vector environment hands back what a worker raises here, but not on its construction.
+        forks.check_not_forked()
         entropy = generator.integers(2**32, size=2, dtype=np.uint32)
         self.state, seen = _advance(self.env, self.reads, entropy, move)
         self.seen = jax.tree.map(np.asarray, seen)
@@ -115,5 +118,5 @@ def _advance(
         "reward": seen.reward,
         "terminated": seen.terminated,
         "truncated": seen.truncated,
-        "info": seen.info | {name: value for name, value in extra.items() if value is not None},
+        "info": arrays_of(seen.info | extra),
     }

@@ -1,5 +1,6 @@
 """The transition table of a Gymnasium toy-text environment, such as FrozenLake."""
 
+import warnings
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -12,6 +13,20 @@ from phasejax.envs.games.tabular import Tabular, from_outcomes
 
 Entry = tuple[int, bool, bool]
 """A state of the table, whether the step into it terminates, and whether that step is unsafe."""
+_ONLOOKERS = {
+    "gymnasium": {
+        "FlattenObservation",  # It gives the one-hot state, as we do.
+        "HumanRendering",
+        "OrderEnforcing",
+        "PassiveEnvChecker",
+        "RecordEpisodeStatistics",
+        "RecordVideo",
+        "RenderCollection",
+        "TimeLimit",
+    },
+    "stable_baselines3": {"Monitor"},
+}
+"""By package, the wrappers under which the table still holds."""
 
 
 def from_toy_text(
@@ -25,7 +40,7 @@ def from_toy_text(
 
     Args:
         env: A toy-text environment, its name, or its table: `P[state][action]` lists (probability,
-            next state, reward, terminated).
+            next state, reward, terminated). A wrapper that may change the play is refused.
         unsafe: The unsafe states, or a function of a step's next state and reward. The default is
             FrozenLake's holes, and none elsewhere.
         start: As in `from_outcomes`. The default is the environment's own distribution.
@@ -38,6 +53,8 @@ def from_toy_text(
         raise TypeError(
             f"{type(bare).__name__} has no transition table P; list its outcomes for envs.from_outcomes"
         )
+    wrappers = _wrappers(env)
+    _check_table_holds(wrappers, bare)
     if getattr(bare, "fickle_passenger", False):
         raise ValueError(
             "a fickle passenger is not in Taxi's table, so a certificate would miss it; turn it off"
@@ -46,10 +63,9 @@ def from_toy_text(
         if not hasattr(bare, "initial_state_distrib"):
             raise ValueError("the table does not say where an episode starts; give start=")
         start = {state: p for state, p in enumerate(bare.initial_state_distrib) if p}
-    if (
-        horizon is None
-        and (horizon := getattr(getattr(env, "spec", None), "max_episode_steps", None)) is None
-    ):
+    limits = [vars(wrapper).get("_max_episode_steps") for wrapper in wrappers]
+    limits.append(getattr(getattr(env, "spec", None), "max_episode_steps", None))
+    if horizon is None and (horizon := min(filter(None, limits), default=None)) is None:
         raise ValueError("this environment has no time limit; give horizon=")
     if unsafe is None:
         unsafe = np.flatnonzero(np.ravel(getattr(bare, "desc", np.array([b""]))) == b"H")
@@ -109,3 +125,37 @@ def from_toy_text(
         players=1,
         unsafe=lambda label: entry_of(label)[2],
     )
+
+
+def _wrappers(env: Any) -> list[Any]:
+    wrapped = getattr(env, "unwrapped", env) is not env and hasattr(env, "env")
+    return [env, *_wrappers(env.env)] if wrapped else []
+
+
+def _check_table_holds(wrappers: list[Any], bare: Any) -> None:
+    for kind in map(type, wrappers):
+        if kind.__name__ in _ONLOOKERS.get(kind.__module__.partition(".")[0], ()):
+            continue
+        # The class that wrote each method, such as "Wrapper" for one that only passes the call on.
+        authors = {getattr(kind, method).__qualname__.rpartition(".")[0] for method in ("reset", "step")}
+        if authors == {"ObservationWrapper"}:
+            warnings.warn(
+                f"the wrapper {kind.__name__} is left out: an observation is the table's state, one-hot. "
+                "For another, give the table's outcomes and observe= to envs.from_outcomes",
+                stacklevel=3,
+            )
+        elif authors != {"Wrapper"}:
+            raise ValueError(
+                f"the wrapper {kind.__name__} may change actions, rewards or endings, and the table P does "
+                "not show that, so training and a certificate would be of another task. Put the change into "
+                "a copy of the table, or pass env.unwrapped and horizon= if it changes none"
+            )
+    tabled = [kind for kind in type(bare).__mro__ if kind.__module__.startswith("gymnasium.envs.toy_text")]
+    if tabled and any(
+        getattr(type(bare), name) is not getattr(tabled[0], name) for name in ("reset", "step")
+    ):
+        warnings.warn(
+            f"{type(bare).__name__} has a reset or step of its own, which is left out: only the table P and "
+            "the start are read. Put any change to the play into those",
+            stacklevel=3,
+        )

@@ -1,6 +1,7 @@
 import functools
 import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -120,3 +121,37 @@ def test_a_missing_extra_names_the_install_command(package, call, command, monke
     with pytest.raises(ModuleNotFoundError) as caught:
         call()
     assert command in str(caught.value)
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|Worker|ERROR)")
+def test_a_forked_worker_advises_spawn_and_does_not_hang():
+    view = pj.envs.to_gymnasium(pj.envs.PhasePendulum(phases=2, dwell=5))
+    views = gymnasium.vector.AsyncVectorEnv([lambda: view], context="fork")
+    try:
+        views.reset_async(seed=0)
+        with pytest.raises(RuntimeError, match="context='spawn'"):
+            views.reset_wait(timeout=60)
+    finally:
+        for worker in views.processes:
+            worker.kill()
+        views.closed = True
+
+
+def test_a_typed_key_in_a_field_a_state_and_info_passes_through_the_view():
+    class Noise(pj.Environment):
+        seed: jax.Array
+        action_space = pj.Discrete(2)
+
+        def initial(self, key, phase):
+            return self.seed
+
+        def transition(self, key, stream, action, phase):
+            stream = jax.random.fold_in(stream, 1)
+            return pj.Outcome(physical=stream, reward=jax.random.uniform(stream), info={"stream": stream})
+
+        def observe(self, key, stream, phase):
+            return np.ones(1)
+
+    view = pj.envs.to_gymnasium(Noise(schedule=pj.Schedule([0], 3), seed=jax.random.key(7)))
+    view.reset()
+    assert view.step(0)[1] == jax.random.uniform(jax.random.fold_in(jax.random.key(7), 1))

@@ -1,7 +1,10 @@
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import struct
 
 import phasejax as pj
 
@@ -100,3 +103,39 @@ def test_other_environments_and_spaces_are_refused_with_what_to_do():
         pj.envs.from_gymnax(Paired())
     with pytest.raises(TypeError, match="not written in JAX"):
         pj.envs.from_gymnax(gymnasium.make("CartPole-v1"))
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize(
+    ("name", "params", "options", "words"),
+    [
+        ("CartPole-v1", [{}, {"masscart": 9.0}], {}, "masscart is never read.*makes no phase.*total_mass"),
+        ("CartPole-v1", {"masscart": 9.0}, {}, "masscart is never read"),
+        ("GaussianBandit-misc", [{}, {"mean_mu": 5.0}], {}, "mean_mu is read only when the task resets"),
+        ("GaussianBandit-misc", [{}, {"mean_mu": 5.0}], {"restart": True}, "mean_mu is read only"),
+        ("GaussianBandit-misc", [{"mean_mu": 5.0, "sigma_l": each} for each in (0.0, 1.0)], {}, None),
+        ("CartPole-v1", [{"max_steps_in_episode": 9}, {"x_threshold": 1.0}], {}, None),
+    ],
+)
+def test_a_parameter_that_makes_no_phase_is_named(name, params, options, words, wrapped):
+    env = gymnax.make(name)[0]
+    silence = warnings.catch_warnings(action="error", category=UserWarning)
+    with pytest.warns(UserWarning, match=words) if words else silence:
+        pj.envs.from_gymnax(gymnax.wrappers.LogWrapper(env) if wrapped else env, params, dwell=2, **options)
+
+
+def test_a_typed_key_can_be_a_parameter_and_change_with_the_phase():
+    @struct.dataclass
+    class Params(type(gymnax.make("CartPole-v1")[1])):
+        wind: jax.Array = None
+
+    class Gusty(gymnax.environments.CartPole):
+        default_params = Params(wind=KEY)
+
+        def step_env(self, key, state, action, params):
+            obs, state, _, terminated, info = super().step_env(key, state, action, params)
+            return obs, state, jax.random.uniform(params.wind), terminated, info | {"key": key}
+
+    winds = [jax.random.key(1), jax.random.key(2)]
+    _, ts = play(pj.envs.from_gymnax(Gusty(), [{"wind": wind} for wind in winds], dwell=1), np.zeros(2, int))
+    assert ts.reward.tolist() == [jax.random.uniform(wind) for wind in winds]

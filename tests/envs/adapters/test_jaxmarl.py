@@ -44,3 +44,15 @@ def test_what_cannot_be_adapted_is_refused():
         pj.envs.from_jaxmarl(jaxmarl.make("MPE_simple_speaker_listener_v4", action_type="Continuous"))
     with pytest.raises(ValueError, match="horizon="):
         pj.envs.from_jaxmarl("coin_game")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_each_player_of_storm_sees_its_own_view_and_inventory():
+    bare = jaxmarl.make("storm")
+    obs = {"observations": np.arange(800.0).reshape(2, 5, 5, 16), "inventory": np.arange(10).reshape(5, 2)}
+    bare.reset = lambda key: (obs, None)
+    seen = pj.envs.from_jaxmarl(bare, horizon=10).initial(KEY, 0).obs
+    assert seen[1].tolist() == [*range(400, 800), 1, 3, 5, 7, 9]
+    bare.reset = lambda key: ({"board": 0}, None)
+    with pytest.raises(TypeError, match=r"observations for \['board'\]"):
+        pj.envs.from_jaxmarl(bare, horizon=10).initial(KEY, 0)

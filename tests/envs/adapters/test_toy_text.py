@@ -1,3 +1,5 @@
+import warnings
+
 import jax
 import numpy as np
 import pytest
@@ -86,3 +88,30 @@ def test_taxi_loads_with_all_its_starts():
 def test_a_bad_table_is_named(env, options, words):
     with pytest.raises((TypeError, ValueError), match=words):
         pj.envs.from_toy_text(env, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("TransformAction", (lambda action: 3 - action, None)),
+        ("TransformReward", (lambda reward: -reward,)),
+        ("StickyAction", (0.5,)),
+        ("Autoreset", ()),
+    ],
+)
+def test_a_wrapper_that_the_table_does_not_show_is_refused(name, arguments):
+    wrapped = getattr(gymnasium.wrappers, name)(gymnasium.make("FrozenLake-v1"), *arguments)
+    with pytest.raises(ValueError, match=f"wrapper {name} .*env.unwrapped"):
+        pj.envs.from_toy_text(gymnasium.wrappers.RecordEpisodeStatistics(wrapped))
+
+
+def test_what_leaves_the_table_true_is_taken_and_what_is_left_out_is_named():
+    wrappers, lake = gymnasium.wrappers, gymnasium.make("FrozenLake-v1", max_episode_steps=7)
+    with warnings.catch_warnings(action="error"):
+        watched = wrappers.TimeLimit(wrappers.FlattenObservation(gymnasium.Wrapper(lake)), 50)
+        assert pj.envs.from_toy_text(watched).episode_steps == 7
+    with pytest.warns(UserWarning, match="TransformObservation is left out"):
+        pj.envs.from_toy_text(wrappers.TransformObservation(lake, lambda state: state // 4, None))
+    windy = type("Windy", (type(lake.unwrapped),), {"step": lambda self, action: None})
+    with pytest.warns(UserWarning, match="Windy has a reset or step of its own"):
+        pj.envs.from_toy_text(windy(), horizon=5)
