@@ -1,14 +1,19 @@
 """Action distributions over a network's outputs. No other module touches distrax."""
 
+import warnings
 from collections.abc import Sequence
 
-import distrax
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from phasejax.core.spaces import Box, Discrete, Space
+
+with warnings.catch_warnings():
+    # distrax imports TensorFlow Probability, whose use of deprecated JAX names would stop `python -W error`.
+    warnings.simplefilter("ignore", DeprecationWarning)
+    import distrax
 
 # Finite, so that a masked option adds 0 × finite to the entropy and its gradient, never NaN.
 MASKED_LOGIT = -1e30
