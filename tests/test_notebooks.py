@@ -1,8 +1,11 @@
+import importlib.metadata
 import importlib.util
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
+import IPython
 import nbclient
 import nbformat
 import pytest
@@ -47,3 +50,31 @@ def test_the_install_cell_installs_only_what_is_missing(source, installed, tmp_p
     else:
         exec(cell, {})
         assert [command[-1] for command in calls] == [installed]
+
+
+@pytest.mark.parametrize(
+    ("plugin", "gpu", "build"),
+    [
+        ("jax_cuda12_plugin", True, "jax[cuda12]"),
+        ("jax-cuda13-plugin", True, "jax[cuda13]"),
+        ("jax-cuda12-plugin", False, "jax[cuda12-local]"),
+        ("libtpu", False, "jax[tpu]"),
+    ],
+)
+def test_the_install_cell_keeps_the_accelerator_and_restarts(plugin, gpu, build, monkeypatch):
+    cell = code(nbformat.read(NOTEBOOKS[0], as_version=4))[0].source.replace('SOURCE = ""', 'SOURCE = "/a"')
+    calls = []
+
+    def installed():
+        versions = {plugin: "1", "numpy": "2.5" if calls else "2.1"}
+        return [SimpleNamespace(name=name, version=version) for name, version in versions.items()]
+
+    shell = SimpleNamespace(kernel=SimpleNamespace(do_shutdown=lambda restart: calls.append(restart)))
+    monkeypatch.setattr(importlib.metadata, "distributions", installed)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(subprocess, "run", lambda command, check: calls.append(command[-2:]))
+    monkeypatch.setattr(shutil, "which", lambda name: gpu)
+    monkeypatch.setattr(IPython, "get_ipython", lambda: shell)
+    with pytest.raises(SystemExit, match="run all cells again"):
+        exec(cell, {})
+    assert calls == [[build, "/a"], True]
