@@ -68,21 +68,23 @@ def _apply(equation: Any, given: list[_Value]) -> list[_Value]:
         return _follow(params.get("jaxpr") or params["call_jaxpr"], given)
     found = _first(given) or _past_the_end(equation, given)
     for body, arguments in _bodies(name, params, given):
-        # Only what is the same in every turn of a loop is known inside it.
-        unknown = [_Value()] * (len(body.in_avals) - len(arguments))
-        found = found or _first(_follow(body, [*arguments, *unknown]))
+        found = found or _first(_follow(body, arguments))
     shapes = [getattr(each.aval, "shape", None) for each in (*equation.invars, *equation.outvars)]
     alike = (value.fields for value, shape in zip(given, shapes, strict=False) if shape == shapes[-1])
     return [_Value(_evaluate(equation, given), frozenset().union(*alike), found)] * len(equation.outvars)
 
 
 def _bodies(name: str, params: Any, given: list[_Value]) -> list[tuple[Any, list[_Value]]]:
+    """The branches of a cond, or the first turn of a loop, each with its arguments."""
     if name == "cond":
         return [(branch, given[1:]) for branch in params["branches"]]
     if name == "while":
-        return [(params["body_jaxpr"], given[params["cond_nconsts"] :][: params["body_nconsts"]])]
+        return [(params["body_jaxpr"], given[params["cond_nconsts"] :])]
     if name == "scan":
-        return [(params["jaxpr"], given[: params.get("num_consts", 0)])]
+        pairs = zip(given, params["jaxpr"].in_avals, strict=True)
+        # What is scanned over has one more axis outside than inside.
+        whole = [each if np.ndim(each.known) in (0, inner.ndim) else _Value() for each, inner in pairs]
+        return [(params["jaxpr"], whole)]
     return []
 
 
