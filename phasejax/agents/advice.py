@@ -36,7 +36,9 @@ def warn_of_scale(course: Course, run: Run) -> None:
         spread = np.nan_to_num(run.metrics["value_loss"]).mean() * (1 - (ppo.gamma * ppo.gae_lambda) ** 2)
         if means.mean() > obstacles.LARGE_REWARD:
             found.append(obstacles.of_rewards(means.mean(), means.max()))
-        elif 0 < means.max() < obstacles.SMALL or np.sqrt(spread) > obstacles.LARGE_REWARD:
+        elif (means.max() < obstacles.SMALL and not _whole_rewards(run)) or np.sqrt(
+            spread
+        ) > obstacles.LARGE_REWARD:
             found.append(obstacles.of_rewards(*conformance.sizes_in_play(env)[:2]))
     if not ppo.normalize_obs:
         features = np.abs([members.learner.actors.seats.features for members in course.members])
@@ -46,6 +48,14 @@ def warn_of_scale(course: Course, run: Run) -> None:
             seen = most if large else np.maximum(most, conformance.sizes_in_play(env)[2])
             found.append(obstacles.of_observations(seen))
     _warn(found)
+
+
+def _whole_rewards(run: Run) -> bool:
+    """Whether the rewards add up to whole numbers, as rare ones of 1 do. Such a task needs no play."""
+    totals = np.moveaxis(np.asarray(run.metrics["reward_per_step"]), 1, -1) * np.diff(
+        run.metric_steps, prepend=0
+    )
+    return np.allclose(totals, totals.round(), rtol=1e-4, atol=0)
 
 
 def _warn(found: Iterable[str | None]) -> None:

@@ -1,5 +1,6 @@
 """Finds a step counter in the physical state that is wrong in an episode that starts part of the way in."""
 
+import functools
 from typing import Any
 
 import jax
@@ -13,6 +14,8 @@ from phasejax.core.pytree import Frozen, select
 from phasejax.core.spaces import random_action
 
 COPIES, MOST_STEPS, MOST_STARTS = 16, 20_000, 64
+# These programs run for less time than optimising them would take.
+_quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def has_counter(trace: Trace) -> bool:
@@ -49,13 +52,12 @@ def wrong_counter(env: Environment, *, staggered: bool) -> str | None:
     durations = np.asarray(env.schedule.durations, np.int64)
     firsts = np.cumsum(durations) - durations
     times = np.union1d(firsts, firsts + durations // 2 * staggered)
-    keys = jax.random.split(jax.random.key(0), COPIES)
-    played, before = _start(env, keys, np.float32(0)), 0
+    played, before = _start(env, np.float32(0)), 0
     for time in times[(times > 0) & (times <= MOST_STEPS)][:MOST_STARTS]:
         played, before = _advance(env, played, np.int32(time - before)), time
         if np.sum(running := np.asarray(played.running)) < 2:
             return None
-        started = _start(env, keys, np.float32((time + 0.5) / durations.sum()))
+        started = _start(env, np.float32((time + 0.5) / durations.sum()))
         paths, (true, structure) = _paths(played), jax.tree.flatten(played.state.physical)
         for number, begun in enumerate(jax.tree.leaves(started.state.physical)):
             if not played.alike[number].size:
@@ -103,8 +105,9 @@ class _Copies(Frozen):
     """A checksum of the rewards, observations and masks."""
 
 
-@jax.jit
-def _start(env: Environment, keys: PRNGKeyArray, offset: Float[Array, ""]) -> _Copies:
+@_quick_jit
+def _start(env: Environment, offset: Float[Array, ""]) -> _Copies:
+    keys = jax.random.split(jax.random.key(0), COPIES)
     state, seen = jax.vmap(lambda key: env.reset(key, offset=offset))(keys)
     running = jnp.ones(COPIES, bool)
     return _Copies(
@@ -117,7 +120,7 @@ def _start(env: Environment, keys: PRNGKeyArray, offset: Float[Array, ""]) -> _C
     )
 
 
-@jax.jit
+@_quick_jit
 def _advance(env: Environment, copies: _Copies, steps: Int[Array, ""]) -> _Copies:
     def one(keys: PRNGKeyArray, state: State, mask: Any) -> tuple[State, TimeStep, Array]:
         state, seen = env.step(keys[0], state, random_action(env.action_space, env.players, keys[1], mask))

@@ -24,7 +24,7 @@ def can_mask(env: Environment, first: TimeStep) -> bool | None:
         return False
     if first.budget is not None:
         return True
-    if not overrides(env, "legal_actions", "reset", "step"):
+    if not (overrides(env, "legal_actions") or _has_own_steps(env)):
         return False
     if (fixed := _fixed_masks(layout(env))) is None:
         return True
@@ -36,8 +36,13 @@ def can_mask(env: Environment, first: TimeStep) -> bool | None:
         return not all(np.all(mask) for mask in masks(*values))
 
 
+def _has_own_steps(env: Environment) -> bool:
+    """A user's reset or step may replace the mask. Of the library's, only a shield's do."""
+    return not all(method.__module__.startswith("phasejax.") for method in (env.reset, env.step))
+
+
 def _masks(env: Environment, key: Any, state: Any, action: Any) -> list[Any]:
-    if overrides(env, "reset", "step"):
+    if _has_own_steps(env):
         return [env.reset(key)[1].action_mask, env.step(key, state, action)[1].action_mask]
     return [jax.vmap(env.legal_actions, (None, 0))(state.physical, jnp.arange(env.phases))]
 

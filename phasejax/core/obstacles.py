@@ -13,7 +13,7 @@ from phasejax.core.dependence import PHASE, Layout, Trace, action_shape, is_key,
 from phasejax.core.environment import Environment, overrides
 from phasejax.core.spaces import Box, Space
 
-LARGE_REWARD, LARGE_OBSERVATION, SMALL = 200.0, 100.0, 3e-3
+LARGE_REWARD, LARGE_OBSERVATION, SMALL = 200.0, 250.0, 3e-3
 LEAST_SHARE, FARTHEST_BOUND = 0.02, 25.0
 _NO_BOUND = 1e30
 """Other libraries write the largest float for infinity."""
