@@ -137,7 +137,7 @@ class Policy(Frozen):
         action, sound = _act(self, obs, phase, clock, occurrence, action_mask, budget, key)
         if not _traced(sound) and not np.asarray(sound):
             for name, value in (("obs", obs), ("budget", budget if network.reads_budget else 0)):
-                if not np.isfinite(value).all():
+                if not np.isfinite(np.asarray(value)).all():
                     raise ValueError(f"{name} holds NaN or infinity, so there is no action to choose")
             raise ValueError("the policy's outputs are not finite; see Run.diverged for its seed")
         return action

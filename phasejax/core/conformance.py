@@ -262,7 +262,7 @@ def _play_one(env: Environment, key: PRNGKeyArray, offset: Float[Array, ""], ste
     given = jax.random.split(key, steps), jnp.arange(steps) == steps - 1
     nothing = jnp.zeros(blank[1].obs.shape[-1], jnp.float32)
     (*_, observed), columns = jax.lax.scan(step, (blank, jnp.int32(0), nothing), given)
-    return _Play(*columns, observed=observed)
+    return _Play._make((*columns, observed))
 
 
 def _faults(env: Environment, state: State, seen: TimeStep) -> list[tuple[tuple[str, str], Bool[Array, ""]]]:

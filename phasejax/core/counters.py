@@ -68,10 +68,12 @@ def wrong_counter(env: Environment, *, staggered: bool) -> str | None:
             if not differs.any():
                 continue
             leaves = [*true[:number], np.where(differs, wrong, right), *true[number + 1 :]]
-            misled = played.replace(state=played.state.replace(physical=structure.unflatten(leaves)))
+            physical = jax.tree.unflatten(structure, leaves)
+            misled = played.replace(state=played.state.replace(physical=physical))
             block = np.searchsorted(firsts, time, "right") - 1
             left = np.int32(min(firsts[block] + durations[block] - time, MOST_STEPS))
-            if not np.array_equal(*(_advance(env, each, left).met for each in (played, misled)), True):
+            met, mismet = (_advance(env, each, left).met for each in (played, misled))
+            if not np.array_equal(met, mismet, equal_nan=True):
                 at = tuple(np.argwhere(np.atleast_1d(differs))[0]) if differs.ndim else ()
                 name = paths[number] + "".join(f"[{index}]" for index in at)
                 values = right[running][0][at], wrong[0][at]

@@ -62,5 +62,5 @@ def action_shape(env: Environment) -> jax.ShapeDtypeStruct:
 
 
 def _numbered(tree: Any) -> Any:
-    structure = jax.tree.structure(tree)
-    return structure.unflatten(range(structure.num_leaves))
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, range(len(leaves)))

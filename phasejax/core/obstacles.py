@@ -71,7 +71,7 @@ def short_field(env: Environment, *, thorough: bool) -> str | None:
     if not thorough and not _may_overrun(layout(inner)):
         return None
     trace = _trace(layout(inner))
-    return trace and short_fields.overrun(trace, inner, with_values=True)
+    return short_fields.overrun(trace, inner, with_values=True) if trace else None
 
 
 def own_counter(env: Environment, *, staggered: bool, thorough: bool) -> str | None:

@@ -83,7 +83,9 @@ def _bodies(name: str, params: Any, given: list[_Value]) -> list[tuple[Any, list
     if name == "scan":
         pairs = zip(given, params["jaxpr"].in_avals, strict=True)
         # What is scanned over has one more axis outside than inside.
-        whole = [each if np.ndim(each.known) in (0, inner.ndim) else _Value() for each, inner in pairs]
+        whole = [
+            each if getattr(each.known, "ndim", 0) in (0, inner.ndim) else _Value() for each, inner in pairs
+        ]
         return [(params["jaxpr"], whole)]
     return []
 
