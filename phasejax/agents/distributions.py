@@ -64,13 +64,6 @@ def log_prob_and_entropy(
     return jnp.where(chosen, log_probs, 0).sum((-2, -1)), -(jnp.exp(log_probs) * log_probs).sum((-2, -1))
 
 
-def has_no_option(space: Space, mask: Bool[Array, "*batch outputs"]) -> Bool[Array, "*batch"]:
-    """Whether some entry of the action has no legal option."""
-    assert not isinstance(space, Box)
-    legal = _logits(space.sizes, jnp.zeros(mask.shape, jnp.float32), mask) == 0
-    return ~legal.any(-1).all(-1)
-
-
 def neglect(space: Space, outputs: Outputs, mask: Mask) -> Float[Array, " batch"]:
     """How far log π lies under its floor, averaged over the legal options. It is 0 for a Box.
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from phasejax.agents import distributions
+from phasejax.agents.network import Network
 from phasejax.agents.rollout import Experience
 from phasejax.core.environment import TimeStep
 from phasejax.core.pytree import select
-from phasejax.core.spaces import Space
+from phasejax.core.spaces import leaves_a_choice
 
 BINS = 100
 NO_LEGAL_ACTION = "no_legal_action"
@@ -25,7 +25,7 @@ def share(total: Any, count: Any = 1) -> Float[Array, "*players 2"]:
 
 
 def of_update(
-    space: Space, experience: Experience, diagnostics: dict[str, Array], *, counts_violations: bool
+    network: Network, experience: Experience, diagnostics: dict[str, Array], *, counts_violations: bool
 ) -> Shares:
     ended = experience.ended
     shares = {name: share(mean) for name, mean in diagnostics.items()}
@@ -33,10 +33,9 @@ def of_update(
     shares["episode_return"] = share(jnp.where(ended, experience.episode_return, 0).sum(), ended.sum())
     if counts_violations:
         shares["violation_rate"] = share((experience.violated & ended).sum(), ended.sum())
-    if experience.mask is not None:
-        shares[NO_LEGAL_ACTION] = share(
-            distributions.has_no_option(space, experience.mask).mean(dtype=jnp.float32)
-        )
+    if network.masked:
+        stuck = ~leaves_a_choice(network.space, experience.mask)
+        shares[NO_LEGAL_ACTION] = share(stuck.mean(dtype=jnp.float32))
     return shares
 
 

@@ -98,9 +98,8 @@ class Network:
         if self.reads_phase:
             parts.append(jax.nn.one_hot(seen.phase, self.phases, dtype=jnp.float32))
         if self.architecture.clock:
-            dwell = dwells.ravel()[
-                seen.phase * dwells.shape[1] + seen.occurrence
-            ]  # Two indices cost a kernel.
+            # One index, as two cost a kernel.
+            dwell = dwells.ravel()[seen.phase * dwells.shape[1] + seen.occurrence]
             hands = self.architecture.clock_features(seen.clock, dwell)
             parts += [hand[..., None] for hand in hands]
         if self.architecture.occurrence:

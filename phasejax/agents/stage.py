@@ -122,7 +122,7 @@ class Stage(Frozen):
         def learn(key: PRNGKeyArray, weights: Weights, experience: Experience, seat: Seat) -> Any:
             weights, diagnostics = self.descend(key, weights, self.batch(weights.params, experience, seat))
             return weights, metrics.of_update(
-                self.network.space, experience, diagnostics, counts_violations="unsafe" in results.info
+                self.network, experience, diagnostics, counts_violations="unsafe" in results.info
             )
 
         arguments = self._player_keys(shuffle_key), learner.weights, experience, actors.seats

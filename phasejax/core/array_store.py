@@ -6,6 +6,7 @@ import re
 import shutil
 import tempfile
 import threading
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -32,10 +33,8 @@ def write(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
 
 
 def read(path: Path, names: Iterable[str]) -> dict[str, np.ndarray]:
-    import orbax.checkpoint as ocp
-
     path = path.resolve()
-    wanted = {name: ocp.RestoreArgs(restore_type=np.ndarray) for name in names}
+    wanted = {name: _orbax().RestoreArgs(restore_type=np.ndarray) for name in names}
     with _checkpointer() as checkpointer:
         if _is_safe(path) and (path / _INDEX).exists():
             return checkpointer.restore(path, restore_args=wanted)
@@ -92,10 +91,16 @@ def _stand_in() -> Iterator[Path]:
 def _checkpointer() -> Iterator[Any]:
     """One that waits for no other host."""
     import jax
-    import orbax.checkpoint as ocp
 
-    host = jax.process_index()
+    ocp, host = _orbax(), jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
     with _ONE_AT_A_TIME, ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
         yield checkpointer
+
+
+def _orbax() -> Any:
+    # Its use of deprecated JAX names would stop `python -W error`.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        import orbax.checkpoint
+    return orbax.checkpoint

@@ -150,7 +150,7 @@ class Team(Exploring):
         successor = (block + 1) % schedule.blocks if schedule.periodic else block + 1
         entered = jnp.where(goes_on, successor, schedule.blocks)[last]
         shares = metrics.of_update(
-            network.space, experience, diagnostics, counts_violations="unsafe" in results.info
+            network, experience, diagnostics, counts_violations="unsafe" in results.info
         )
         return own.replace(weights=weights, actors=actors), entered, shares | metrics.of_info(results)
 
