@@ -55,12 +55,18 @@ def statements(certificate: Any) -> list[tuple[str, str]]:
 
 
 def _reading(binding: Any) -> list[tuple[str, str]]:
-    """How a model file was read. The claim turns on who chooses."""
+    """How a model file was read. The claim turns on who chooses, and on any change to its probabilities."""
     if binding is None or not binding.name.endswith(" model"):
         return []
     given = json.loads(binding.parameters)
     constants = "".join(f", {name}={value}" for name, value in given["constants"].items())
-    return [("Model", f"the {given['chooser']} makes the choices{constants}; unsafe is {given['unsafe']}")]
+    lines = [("Model", f"the {given['chooser']} makes the choices{constants}; unsafe is {given['unsafe']}")]
+    if found := given.get("rescaled"):
+        rows = "1 row was" if found["rows"] == 1 else f"{found['rows']:,} rows were"
+        miss = rounded(round(found["miss"], 13), up=True, digits=2)
+        words = f"{rows} rescaled to sum to 1, having missed it by {miss} at most"
+        lines.append(("Rounding", f"{words}. The claim is about the rescaled rows."))
+    return lines
 
 
 def _assumptions(certificate: Any) -> list[str]:

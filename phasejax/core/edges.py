@@ -23,6 +23,11 @@ def check_size(*, states: int = 0, edges: int = 0, hint: str = "") -> None:
             raise ValueError(f"the graph is too large: {count:,} {noun}, and the limit is {limit:,}{hint}")
 
 
+def rounding_allowance(terms: Any) -> Any:
+    """How far from 1 the sum of so many probabilities may be, if each was written to six decimal places."""
+    return np.minimum(terms * 1e-6, 1e-3) + 1e-12
+
+
 def name_row(state: int, action: int, opponent: int) -> str:
     return f"state {state}, action {action}, opponent action {opponent}"
 

@@ -1,35 +1,39 @@
 """Reads a PRISM, JANI, DRN or UMB file through stormpy, as the edge arrays of a graph."""
 
-import codecs
+import contextlib
 import hashlib
 import json
 import os
-import re
-from collections.abc import Mapping
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import numpy as np
 
 from phasejax.core import checks, edges
 from phasejax.core.binding import Binding
+from phasejax.core.model_files.commands import Alarms, check_type
+from phasejax.core.model_files.condition import Condition
+from phasejax.core.model_files.jani import JaniModel
+from phasejax.core.model_files.prism import PrismModel
+from phasejax.core.model_files.syntax import Tree
 
 _FORMATS = {".prism": "PRISM", ".pm": "PRISM", ".nm": "PRISM", ".jani": "JANI", ".drn": "DRN", ".umb": "UMB"}
+_DEEPEST = 20_000
+"""Calls, for the long chains of + and ?: in generated models."""
 
 
 def read(
     path: str | os.PathLike[str], unsafe: str, constants: Mapping[str, Any], chooser: str
 ) -> tuple[dict[str, Any], Binding]:
     """The arguments of `Graph.from_edges`, and a binding to the file's contents and this reading of them."""
-    path, chooser = Path(path), checks.choice("chooser", chooser, ("agent", "opponent"))
+    path, chooser = Path(path).expanduser(), checks.choice("chooser", chooser, ("agent", "opponent"))
     if not isinstance(unsafe, str) or not unsafe.strip():
         raise ValueError(f"unsafe must be a label or a condition on the model's variables, not {unsafe!r}")
-    with path.open("rb") as file:
-        if file.peek().startswith(codecs.BOM_UTF8):
-            raise ValueError(
-                f"{path} starts with a byte-order mark, which Storm cannot read; save it without"
-            )
-        contents = hashlib.file_digest(file, "sha256").hexdigest()
+    contents = path.read_bytes()
     if (kind := _FORMATS.get(path.suffix.lower())) is None:
         raise ValueError(f"{path}: the name of a model file must end in one of {', '.join(_FORMATS)}")
     try:
@@ -39,110 +43,146 @@ def read(
             "reading a model file needs stormpy: pip install 'phasejax[storm]'"
         ) from None
     given = {name: _spelled(value) for name, value in constants.items()}
-    # Storm logs to standard output, where it would spoil a program's own output. Its exceptions say as much.
-    level = stormpy.developer.get_log_level()
-    stormpy.developer.set_log_level(stormpy.developer.LogLevel.OFF)
     try:
-        model, marked = _build(stormpy, path, kind, unsafe.strip(), given)
+        with _scratch(stormpy) as folder:
+            build = _listed if kind in ("DRN", "UMB") else _explored
+            model, marked = build(stormpy, contents, folder / f"model.{kind.lower()}", unsafe.strip(), given)
+        arrays, rescaled = _arrays(model, chooser, summed=build is _explored)
+    except RecursionError:
+        raise ValueError(f"{path}: an expression is nested too deeply, or a function calls itself") from None
     except (RuntimeError, ValueError, stormpy.exceptions.StormError) as error:
         raise ValueError(f"{path}: {str(error).strip()}") from None
-    finally:
-        stormpy.developer.set_log_level(level)
-    parameters = {"sha256": contents, "unsafe": unsafe, "constants": given, "chooser": chooser}
+    digest = hashlib.sha256(contents).hexdigest()
+    parameters = {"sha256": digest, "unsafe": unsafe, "constants": given, "chooser": chooser} | rescaled
     binding = Binding(
         name=f"{kind} model", version=1, player=0, parameters=json.dumps(parameters, sort_keys=True)
     )
-    return _arrays(model, chooser) | {"unsafe": marked}, binding
+    return arrays | {"unsafe": np.flatnonzero(marked)}, binding
 
 
 def _spelled(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool | np.bool_) else str(value)
 
 
-def _build(
-    stormpy: Any, path: Path, kind: str, unsafe: str, constants: dict[str, str]
+@contextlib.contextmanager
+def _scratch(stormpy: Any) -> Iterator[Path]:
+    # Storm logs to standard output, where it would spoil a program's own output. Its exceptions say as much.
+    level, depth = stormpy.developer.get_log_level(), sys.getrecursionlimit()
+    stormpy.developer.set_log_level(stormpy.developer.LogLevel.OFF)
+    sys.setrecursionlimit(max(depth, _DEEPEST))
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder)
+    finally:
+        sys.setrecursionlimit(depth)
+        stormpy.developer.set_log_level(level)
+
+
+def _text(contents: bytes) -> str:
+    found = charset_normalizer.from_bytes(contents, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1)
+    if (best := found.best()) is None:
+        raise ValueError("the file is not text in UTF-8, UTF-16 or Windows-1252")
+    return str(best).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _listed(
+    stormpy: Any, contents: bytes, copy: Path, unsafe: str, constants: dict[str, str]
 ) -> tuple[Any, np.ndarray]:
-    if kind in ("DRN", "UMB"):
-        if constants:
-            raise ValueError(f"a {kind} file lists its states, so it has no constants to set")
-        model = (stormpy.build_model_from_drn if kind == "DRN" else stormpy.build_model_from_umb)(path)
-        _check_type(model)
-        formula = _formula(stormpy, unsafe, None, set(model.labeling.get_labels()))
+    def no_variable(name: Tree) -> Any:
+        raise ValueError(f"the file lists its states, so it has no variable {name!r}")
+
+    if constants:
+        raise ValueError(f"a {copy.suffix[1:].upper()} file lists its states, so it has no constants to set")
+    if copy.suffix == ".drn":
+        copy.write_text(_text(contents), encoding="utf-8")
+        model = stormpy.build_model_from_drn(copy)
     else:
-        program = (
-            stormpy.parse_prism_program(path, simplify=False)
-            if kind == "PRISM"
-            else stormpy.parse_jani_model(path)[0]
+        copy.write_bytes(contents)
+        model = stormpy.build_model_from_umb(copy)
+    check_type(model.model_type.name)
+    _check_states(model)
+    condition = Condition(unsafe, (), model.labeling.get_labels(), no_variable)
+    return model, condition.holds(
+        model.nr_states, lambda name: _mask(model.labeling.get_states(name)), no_variable
+    )
+
+
+def _explored(
+    stormpy: Any, contents: bytes, copy: Path, unsafe: str, constants: dict[str, str]
+) -> tuple[Any, np.ndarray]:
+    with _json_layout():
+        source = (
+            JaniModel(contents, constants)
+            if copy.suffix == ".jani"
+            else PrismModel(_text(contents), constants)
         )
-        _check_type(program)
-        program = _instantiated(stormpy, program, constants)
-        if kind == "PRISM":
-            labels = {label.name for label in program.labels}
-        else:
-            labels = {v.name for v in program.global_variables if v.is_transient}
-        formula = _formula(stormpy, unsafe, program, labels | {"init", "deadlock"})
-        model = _explored(stormpy, program, formula)
-    edges.check_size(states=model.nr_states, edges=model.nr_transitions)
-    if "init" not in model.labeling.get_labels():
-        raise ValueError("no state is labelled init, so the model has no initial state")
-    truth = stormpy.model_checking(model, formula)
-    return model, np.fromiter(truth.get_truth_values_vector(), np.int64)
+    condition = Condition(unsafe, source.labels, ("init", "deadlock"), source.meaning)
+    codes = condition.codes()
+    # Storm's own checks are the quicker, but any rounding fails them.
+    for alarms in (Alarms(thorough=False), Alarms(thorough=True)):
+        with _json_layout():
+            copy.write_text(source.restated(codes, alarms), encoding="utf-8")
+        program, formulas = _parsed(stormpy, copy, len(codes), source.constants.values)
+        try:
+            model = _built(stormpy, program, formulas, checked=not alarms.thorough)
+            break
+        except (RuntimeError, stormpy.exceptions.StormError) as error:
+            if (message := alarms.message(error)) or alarms.thorough:
+                raise ValueError(message or str(error)) from None
+    _check_states(model)
+    return model, condition.holds(
+        model.nr_states,
+        lambda name: _mask(model.labeling.get_states(name)),
+        lambda code: _mask(
+            stormpy.model_checking(model, formulas[codes.index(code)]).get_truth_values_vector()
+        ),
+    )
 
 
-def _explored(stormpy: Any, program: Any, formula: Any) -> Any:
-    checked, unchecked = stormpy.BuilderOptions([formula]), stormpy.BuilderOptions([formula])
-    checked.set_exploration_checks()
+@contextlib.contextmanager
+def _json_layout() -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError) as error:
+        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+        raise ValueError(f"the model is malformed: {cause}") from error
+
+
+def _parsed(stormpy: Any, path: Path, count: int, constants: dict[str, Any]) -> tuple[Any, list[Any]]:
+    if path.suffix == ".jani":
+        program, formulas = stormpy.parse_jani_model(path)
+    else:
+        program = stormpy.parse_prism_program(path, simplify=False)
+        formulas = [stormpy.parse_property(f'"c{index}"', program) for index in range(count)]
+    values = ",".join(f"{name}={value}" for name, value in constants.items())
+    program, formulas = stormpy.instantiate_constants(program, values, formulas)
+    return program, formulas
+
+
+def _built(stormpy: Any, program: Any, formulas: list[Any], *, checked: bool) -> Any:
+    options = stormpy.BuilderOptions(formulas)
+    options.set_exploration_checks(checked)
     # Storm stops exploring at the limit, so a model that is too large, or infinite, is never built whole.
     exploring = stormpy.developer.ExplicitModelBuilderOptions[float]()
     exploring.exploration_state_limit = edges.MAX_STATES + 1
     description = stormpy.io.SymbolicModelDescription(program)
-    builder = stormpy.developer.make_explicit_model_builder[float]
-    try:
-        return builder(description, checked, None, exploring).build()
-    except (RuntimeError, stormpy.exceptions.StormError) as error:
-        if "actually sum to 1)" not in str(error):
-            raise
-    # Storm wants a sum of exactly 1, which 0.7 + 0.2 + 0.1 is only in rationals. The checks cannot be left
-    # out, for a variable that leaves its range would then wrap around.
-    model = builder(description, unchecked, None, exploring).build()
+    return stormpy.developer.make_explicit_model_builder[float](description, options, None, exploring).build()
+
+
+def _check_states(model: Any) -> None:
     edges.check_size(states=model.nr_states, edges=model.nr_transitions)
-    stormpy.build_model[stormpy.Rational](program, options=checked)
-    return model
+    if "init" not in model.labeling.get_labels():
+        raise ValueError("no state is labelled init, so the model has no initial state")
 
 
-def _check_type(model: Any) -> None:
-    if (name := model.model_type.name) not in ("DTMC", "MDP"):
-        raise ValueError(f"the model is a {name}, and only a DTMC or an MDP can be certified")
+def _mask(bits: Any) -> np.ndarray:
+    mask = np.zeros(bits.size(), bool)
+    mask[np.fromiter(bits, np.int64)] = True
+    return mask
 
 
-def _instantiated(stormpy: Any, program: Any, constants: dict[str, str]) -> Any:
-    open_names = [constant.name for constant in program.constants if not constant.defined]
-    if unknown := constants.keys() - set(open_names):
-        raise ValueError(
-            f"{min(unknown)!r} is not an open constant; the model has {', '.join(open_names) or 'none'}"
-        )
-    if missing := [name for name in open_names if name not in constants]:
-        raise ValueError(f"the model needs a value for each of its constants: {', '.join(missing)}")
-    return stormpy.instantiate_constants(program, ",".join(f"{k}={v}" for k, v in constants.items()))[0]
-
-
-def _formula(stormpy: Any, unsafe: str, program: Any, labels: set[str]) -> Any:
-    text = f'"{unsafe}"' if unsafe in labels else unsafe
-    # Storm would settle an operator such as P>0.5 [F x=1] by a method that is not sound, and drop a filter.
-    if re.search(r"\[|\bfilter\s*\(", text):
-        raise ValueError(f"unsafe={unsafe!r} is a property; give a label or a condition on one state")
-    for label in re.findall(r'"([^"]*)"', text):
-        checks.choice("label", label, sorted(labels))
-    try:
-        return stormpy.parse_property(text, program)
-    except (RuntimeError, ValueError, stormpy.exceptions.StormError) as error:
-        raise ValueError(
-            f"unsafe={unsafe!r} is an unknown label, or not a condition on the model's variables. The labels "
-            f"are: {', '.join(sorted(labels))}. Storm says: {error}"
-        ) from None
-
-
-def _arrays(model: Any, chooser: str) -> dict[str, Any]:
+def _arrays(model: Any, chooser: str, *, summed: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The edges, and a note of any rescaled rows. If `summed`, each command's sum has been checked."""
     matrix = model.transition_matrix
     successor = np.fromiter((entry.column for entry in matrix), np.int64, matrix.nr_entries)
     probability = np.fromiter((entry.value for entry in matrix), float, matrix.nr_entries)
@@ -157,6 +197,16 @@ def _arrays(model: Any, chooser: str) -> dict[str, Any]:
             f"state {state[width.argmin()]}: a choice has no successor, so its probability mass is 0"
         )
     choice = (np.arange(matrix.nr_rows) - first[state]).repeat(width)
+    mass = np.add.reduceat(probability, edges.offsets(width)[:-1])
+    miss = np.abs(mass - 1)
+    rounded = (miss > edges.MASS_TOLERANCE) & (miss <= edges.rounding_allowance(np.inf if summed else width))
+    note = (
+        {"rescaled": {"rows": int(rounded.sum()), "miss": float(miss[rounded].max())}}
+        if rounded.any()
+        else {}
+    )
+    if note:
+        probability /= np.where(rounded, mass, 1).repeat(width)
     return {
         "state": state.repeat(width),
         "action": choice if chooser == "agent" else 0,
@@ -165,4 +215,4 @@ def _arrays(model: Any, chooser: str) -> dict[str, Any]:
         "probability": probability,
         "initial": list(model.initial_states),
         "num_states": model.nr_states,
-    }
+    }, note

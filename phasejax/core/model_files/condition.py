@@ -1,0 +1,81 @@
+"""The unsafe states: a label, or a condition on labels and variables."""
+
+import itertools
+from collections.abc import Callable, Collection
+
+import numpy as np
+from jaxtyping import Bool
+
+from phasejax.core import checks
+from phasejax.core.model_files import syntax
+from phasejax.core.model_files.operators import resolved, truth
+from phasejax.core.model_files.syntax import Tree
+from phasejax.core.model_files.terms import Term, constant
+
+
+class Condition:
+    """`labels` are those that `meaning` defines. The `listed` ones are known only once the states are."""
+
+    def __init__(
+        self, text: str, labels: Collection[str], listed: Collection[str], meaning: Callable[[Tree], Term]
+    ) -> None:
+        self._text, self._meaning, self._labels = text, meaning, labels
+        self._known = sorted({*labels, *listed})
+        self._used: list[str] = []
+        words = syntax.Words(text)
+        # Storm would settle an operator such as P>0.5 [F x=1] by a method that is not sound.
+        if text not in self._known and ("[" in words or (words.peek(), words.peek(1)) == ("filter", "(")):
+            raise ValueError(f"unsafe={text!r} is a property; give a label or a condition on one state")
+        try:
+            self._tree = ("label", text) if text in self._known else syntax.parse(text)
+            self._case({})
+        except ValueError as error:
+            raise ValueError(
+                f"unsafe={text!r} is an unknown label, or not a condition on the model's variables: {error}. "
+                f"The labels are: {', '.join(self._known)}"
+            ) from None
+
+    def codes(self) -> list[Tree]:
+        """What Storm must evaluate in each state. It is for a model with few listed labels."""
+        cases = itertools.product((False, True), repeat=len(self._used))
+        terms = [self._case(dict(zip(self._used, case, strict=True))) for case in cases]
+        return [code for term in terms for code in (term.code, term.fault) if not isinstance(code, bool)]
+
+    def holds(
+        self, states: int, labelled: Callable[[str], np.ndarray], evaluated: Callable[[Tree], np.ndarray]
+    ) -> Bool[np.ndarray, " states"]:
+        groups: list[tuple[dict[str, bool], np.ndarray]] = [({}, np.arange(states))]
+        for name in self._used:
+            mask = labelled(name)
+            split = [
+                (case | {name: on}, rows[mask[rows] == on]) for case, rows in groups for on in (False, True)
+            ]
+            groups = [(case, rows) for case, rows in split if rows.size]
+        unsafe = np.zeros(states, bool)
+        for case, rows in groups:
+            term = self._case(case)
+            fault, unsafe[rows] = (
+                c if isinstance(c, bool) else evaluated(c)[rows] for c in (term.fault, term.code)
+            )
+            if np.any(fault):
+                raise ValueError(
+                    f"unsafe={self._text!r}: in a reachable state, {' or '.join(sorted(term.reasons))}"
+                )
+        return unsafe
+
+    def _case(self, values: dict[str, bool]) -> Term:
+        def meaning(word: Tree) -> Term:
+            if isinstance(word, str):
+                try:
+                    return self._meaning(word)
+                except ValueError:
+                    if word not in self._known:
+                        raise
+                    word = ("label", word)
+            if checks.choice("label", word[1], self._known) in self._labels:
+                return self._meaning(word)
+            if word[1] not in self._used:
+                self._used.append(word[1])
+            return constant(values.get(word[1], False))
+
+        return truth(resolved(self._tree, meaning))
