@@ -123,12 +123,15 @@ def _explored(
         with _json_layout():
             copy.write_text(source.restated(codes, alarms), encoding="utf-8")
         program, formulas = _parsed(stormpy, copy, len(codes), source.constants.values)
+        # Given a single formula, Storm does not explore beyond the states that decide it.
+        aims = formulas[-1:] if condition.ends_exploration else [*formulas, stormpy.parse_property("true")]
         try:
-            model = _built(stormpy, program, formulas, checked=not alarms.thorough)
+            model = _built(stormpy, program, aims, checked=not alarms.thorough)
             break
         except (RuntimeError, stormpy.exceptions.StormError) as error:
             if (message := alarms.message(error)) or alarms.thorough:
-                raise ValueError(message or str(error)) from None
+                empty = "does not have a single initial state" in str(error)
+                raise ValueError("the model has no initial state" if empty else message or error) from None
     _check_states(model)
     return model, condition.holds(
         model.nr_states,
@@ -153,7 +156,8 @@ def _parsed(stormpy: Any, path: Path, count: int, constants: dict[str, Any]) -> 
         program, formulas = stormpy.parse_jani_model(path)
     else:
         program = stormpy.parse_prism_program(path, simplify=False)
-        formulas = [stormpy.parse_property(f'"c{index}"', program) for index in range(count)]
+        texts = [f'"c{index}"' for index in range(count)] + ['Pmax=? ["c1" U "c0"]'] * (count == 2)
+        formulas = [stormpy.parse_property(text, program) for text in texts]
     values = ",".join(f"{name}={value}" for name, value in constants.items())
     program, formulas = stormpy.instantiate_constants(program, values, formulas)
     return program, formulas

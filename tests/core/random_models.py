@@ -22,14 +22,14 @@ def precisely(function, *arguments):
     """To 60 digits, and exact if it is a simple fraction."""
     with decimal.localcontext(DIGITS):
         value = function(*(decimal.Decimal(a.numerator) / a.denominator for a in arguments))
-    if not value.is_finite() or abs(value.adjusted()) > 40:
+    if not value.is_finite() or (value and abs(value.adjusted()) > 40):
         raise UndefinedError
     simple = Fraction(value).limit_denominator(10**12)
     return simple if abs(simple - Fraction(value)) < 1e-50 else Fraction(value)
 
 
 def power(a, b):
-    return Fraction(a) ** int(b) if b == int(b) and abs(b) < 500 else precisely(operator.pow, a, b)
+    return Fraction(a) ** int(b) if b == int(b) and abs(b) < 100 else precisely(operator.pow, a, b)
 
 
 def modulo(a, b):
@@ -155,7 +155,7 @@ class Draw:
             return (
                 choice(self.condition(depth - 1), a, b) if pick((0, 1)) else call(pick(("min", "max")), a, b)
             )
-        usual = self.random.random() < 0.85  # Otherwise it may well be undefined.
+        usual = self.random.random() < 0.96  # Otherwise it may well be undefined.
         if kind == 8:
             return infix("/", a, literal(pick(NUMBERS[1:])) if usual else b)
         if kind == 9:
@@ -209,7 +209,8 @@ class Model:
         draw = Draw(random, [name("x"), name("y"), name("x"), named("K", self.constant)], [name("b")])
         self.formula = draw.number(2)
         draw.numbers.append(named("f", self.formula, {"op": "call", "function": "f", "args": []}))
-        self.initial = draw.condition(2)
+        start = infix("=", name("x"), minus(literal("4")))
+        self.initial = infix("|", infix("&", start, name("b")), draw.condition(2))
         self.modules = [
             [
                 (
@@ -292,12 +293,12 @@ class Model:
         everything = itertools.product(range(-6, 7), range(-3, 5), (False, True))
         initial = [each for each in everything if self.initial.value(dict(zip("xyb", each, strict=True)))]
         laws, waiting = {}, list(initial)
+        stops = '"' not in self.unsafe.prism or self.unsafe.prism == '"l"'  # Play ends at an unsafe state.
         while waiting:
             if (state := waiting.pop()) not in laws:
-                laws[state] = self._laws(dict(zip("xyb", state, strict=True))) or [{state: 1}]
+                values = dict(zip("xyb", state, strict=True))
+                laws[state] = (not (stops and self.unsafe.value(values)) and self._laws(values)) or [{state: 1}]
                 waiting += [successor for law in laws[state] for successor in law]
-        if not initial:
-            raise UndefinedError
         return (
             laws,
             initial,

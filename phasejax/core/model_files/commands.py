@@ -14,7 +14,7 @@ from phasejax.core.model_files.syntax import Tree
 from phasejax.core.model_files.terms import Term, chosen, constant, joined
 
 _FIRST_ALARM = 2**40
-_SOLVABLE = ("&", "|", "!", "ite", "=", "!=", "<", "<=", ">", ">=", "+", "-", "*", "min", "max")
+_SOLVABLE = ("&", "|", "!", "ite", "=", "!=", "<", "<=", ">", ">=", "+", "-", "*", "min", "max", "aa")
 
 
 class PlacedError(ValueError):
@@ -89,9 +89,7 @@ def initial_states(condition: Term) -> Tree:
 def _solvable(code: Tree) -> bool:
     if not isinstance(code, tuple):
         return isinstance(code, int) or (isinstance(code, str) and not code.startswith(Constants.PREFIX))
-    if code[0] == "%":
-        return isinstance(code[2], int) and _solvable(code[1])
-    return code[0] in (*_SOLVABLE, "aa") and all([_solvable(part) for part in code[1:]])  # noqa: C419
+    return code[0] in _SOLVABLE and all([_solvable(part) for part in code[1:]])  # noqa: C419
 
 
 class Constants:
@@ -167,12 +165,14 @@ class Alarms:
         shared += _law_faults(chances) if self.thorough else []
         done = []
         for chance, (_, assignments) in zip(chances, branches, strict=True):
+            # In a joint step, Storm works out even a branch of probability 0.
+            taken = ("!=", chance.code, 0) if chance.value is None else chance.value != 0
             values, faults = [], {min([each.level for each in assignments], default=0): list(shared)}
             for name, target, value, level in assignments:
                 value = typed(value, target.kind, name)
                 values.append(value.code)
                 value = in_range(value, target, name) if self.thorough else value
-                faults.setdefault(level, []).append((value.fault, value.reasons))
+                faults.setdefault(level, []).append((joined("&", value.fault, taken), value.reasons))
             alarms = {level: alarm for level, each in faults.items() if (alarm := self._alarm(place, each))}
             # The first branch bears the faults of the whole command, so it must be taken when there is one.
             done.append(Branch(chosen(joined("|", *[f for f, _ in shared]), 1, chance.code), values, alarms))

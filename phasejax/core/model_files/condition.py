@@ -10,7 +10,7 @@ from phasejax.core import checks
 from phasejax.core.model_files import syntax
 from phasejax.core.model_files.operators import resolved, truth
 from phasejax.core.model_files.syntax import Tree
-from phasejax.core.model_files.terms import Term, constant
+from phasejax.core.model_files.terms import Term, constant, negated
 
 
 class Condition:
@@ -22,6 +22,7 @@ class Condition:
         self._text, self._meaning, self._labels = text, meaning, labels
         self._known = sorted({*labels, *listed})
         self._used: list[str] = []
+        self._labelled = False
         words = syntax.Words(text)
         # Storm would settle an operator such as P>0.5 [F x=1] by a method that is not sound.
         if text not in self._known and ("[" in words or (words.peek(), words.peek(1)) == ("filter", "(")):
@@ -35,11 +36,17 @@ class Condition:
                 f"The labels are: {', '.join(self._known)}"
             ) from None
 
+    @property
+    def ends_exploration(self) -> bool:
+        """Whether unsafe states are left unexplored. Storm's rule, which the hashes of saved graphs rest on."""
+        return not self._used and (not self._labelled or self._tree[0] == "label")
+
     def codes(self) -> list[Tree]:
-        """What Storm must evaluate in each state. It is for a model with few listed labels."""
+        """Where it holds and where it is defined, unless constant, for each case of the listed labels."""
         cases = itertools.product((False, True), repeat=len(self._used))
         terms = [self._case(dict(zip(self._used, case, strict=True))) for case in cases]
-        return [code for term in terms for code in (term.code, term.fault) if not isinstance(code, bool)]
+        codes = [code for term in terms for code in (term.code, negated(term.fault))]
+        return [code for code in codes if not isinstance(code, bool)] or codes[:1]
 
     def holds(
         self, states: int, labelled: Callable[[str], np.ndarray], evaluated: Callable[[Tree], np.ndarray]
@@ -54,10 +61,9 @@ class Condition:
         unsafe = np.zeros(states, bool)
         for case, rows in groups:
             term = self._case(case)
-            fault, unsafe[rows] = (
-                c if isinstance(c, bool) else evaluated(c)[rows] for c in (term.fault, term.code)
-            )
-            if np.any(fault):
+            codes = term.code, negated(term.fault)
+            unsafe[rows], defined = (c if isinstance(c, bool) else evaluated(c)[rows] for c in codes)
+            if not np.all(defined):
                 raise ValueError(
                     f"unsafe={self._text!r}: in a reachable state, {' or '.join(sorted(term.reasons))}"
                 )
@@ -71,7 +77,8 @@ class Condition:
                 except ValueError:
                     if word not in self._known:
                         raise
-                    word = ("label", word)
+                    return meaning(("label", word))
+            self._labelled = True
             if checks.choice("label", word[1], self._known) in self._labels:
                 return self._meaning(word)
             if word[1] not in self._used:

@@ -80,10 +80,10 @@ def apply(name: str, operands: list[Any]) -> Any:
     """The value of an operator on operands that are within its domain."""
     try:
         value = _MEANINGS[name](*operands)
-        if isinstance(value, float) and not math.isfinite(value):
+        if isinstance(value, float) and (not math.isfinite(value) or (name == "pow" and not value)):
             raise OverflowError
     except UndefinedError:
         raise
     except (ArithmeticError, ValueError):
-        raise UndefinedError(f"{name} overflows") from None
+        raise UndefinedError(f"{name} overflows or underflows") from None
     return value.numerator if isinstance(value, Fraction) and value.denominator == 1 else value

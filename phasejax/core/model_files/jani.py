@@ -59,6 +59,8 @@ class JaniModel:
             [self._location(each, scope) for each in automaton["locations"]]
             for automaton, scope in self._automata
         ]
+        ends = [end for each in model["automata"] for edge in each["edges"] for end in edge["destinations"]]
+        self._last_level = max([a.get("index", 0) for end in ends for a in end.get("assignments", [])], default=0)
         self.labels = {name for term, name in self._transient.items() if term.kind is bool}
 
     def meaning(self, word: Tree) -> Term:
@@ -73,7 +75,7 @@ class JaniModel:
         return _scalar(found[0])
 
     def restated(self, conditions: list[Tree], alarms: Alarms) -> str:
-        """The model, with a property for each of the `conditions`."""
+        """The model, with a property for each of the `conditions`, and "the second until the first" for two."""
         model, variables, automata = self._model, [], []
         for index, (automaton, scope) in enumerate(self._automata):
             alarm, name = f"alarm{index}", automaton["name"]
@@ -99,6 +101,9 @@ class JaniModel:
             for each, a in zip(model["system"]["elements"], automata, strict=True)
         ]
         query = {"op": "filter", "fun": "values", "states": {"op": "initial"}}
+        asked = [_json(("=", 0, 0) if code is True else code) for code in conditions]  # Not a formula of its own.
+        if len(asked) == 2:
+            asked.append({"op": "Pmax", "exp": {"op": "U", "left": asked[1], "right": asked[0]}})
         return json.dumps(
             {key: model[key] for key in ("jani-version", "name", "type", "actions") if key in model}
             | {
@@ -112,8 +117,7 @@ class JaniModel:
                 "automata": automata,
                 "system": model["system"] | {"elements": elements},
                 "properties": [
-                    {"name": f"c{index}", "expression": query | {"values": _json(code)}}
-                    for index, code in enumerate(conditions)
+                    {"name": f"c{index}", "expression": query | {"values": each}} for index, each in enumerate(asked)
                 ],
             },
             ensure_ascii=False,
@@ -126,22 +130,28 @@ class JaniModel:
     def _declare(self, owner: Json, scope: Scope) -> dict[str, Value]:
         found: dict[str, Value] = {}
         for variable in owner.get("variables", []):
-            name = variable["name"]
+            name, transient = variable["name"], variable.get("transient", False)
             if name in scope.maps[0]:
                 raise ValueError(f"{name} is declared twice")
             alias = f"v{len(self._variables)}_{re.sub('[^0-9A-Za-z]', '_', name)}"
             with placed(f"the variable {name}"):
                 start = _value(variable["initial-value"], scope) if "initial-value" in variable else None
                 value, kind, initial = _declared(alias, name, variable["type"], start, scope)
-            scope[name] = found[name] = value
-            transient = variable.get("transient", False)
-            self._variables.append(
-                {"name": alias, "type": kind, "transient": transient}
-                | ({} if initial is None else {"initial-value": initial})
-            )
+            if transient and kind == "bool":
+                value.code = self._flag(initial)
+            else:
+                written = {"name": alias, "type": kind, "transient": transient}
+                self._variables.append(written | ({} if initial is None else {"initial-value": initial}))
             if transient and isinstance(value, Term):
                 self._transient[value] = name
+            scope[name] = found[name] = value
         return found
+
+    def _flag(self, initial: bool) -> Tree:
+        """A transient truth value, kept as 0 or 1. Storm takes a Boolean one for a label, and no operand."""
+        name = f"flag{len(self._variables)}"
+        self._variables.append({"name": name, "type": "int", "transient": True, "initial-value": int(initial)})
+        return ("=", name, 1)
 
     def _location(self, location: Json, scope: Scope) -> Json:
         values = []
@@ -149,37 +159,25 @@ class JaniModel:
             for each in location.get("transient-values", []):
                 for name, target, value, _ in _assignments(each, scope):
                     value = commands.in_range(commands.typed(value, target.kind, name), target, name)
-                    values.append({"ref": _json(target.code), "value": _json(value.code)})
+                    values.append(_stored(target.code, value.code))
                     if value.fault is not False:  # It matters only where the variable is read.
-                        flag = f"undefined{len(self._variables)}"
-                        self._variables.append(
-                            {"name": flag, "type": "bool", "transient": True, "initial-value": False}
-                        )
-                        values.append({"ref": flag, "value": _json(value.fault)})
+                        values.append(_stored(flag := self._flag(False), value.fault))
                         target.fault = terms.joined("|", target.fault, flag)
                         target.reasons |= value.reasons
         return {"name": location["name"], "transient-values": values}
 
     def _edge(self, place: str, edge: Json, scope: Scope, alarms: Alarms, alarm: str) -> Json:
+        if "rate" in edge:
+            raise ValueError(f"{place} has a rate, which a DTMC or an MDP cannot have")
         with placed(place):
             branches = []
             for destination in edge["destinations"]:
-                made = [
-                    each
-                    for given in destination.get("assignments", [])
-                    for each in _assignments(given, scope)
-                ]
-                last = max([each.level for each in made], default=0)
-                # A reward, which nothing reads. Only another automaton's step could come at a later level.
-                made = [
-                    a
-                    for a in made
-                    if not (a.target in self._transient and a.level == last and "action" not in edge)
-                ]
+                made = [a for given in destination.get("assignments", []) for a in _assignments(given, scope)]
+                # A transient value that no later level can read is a reward.
+                made = [a for a in made if a.target not in self._transient or a.level < self._last_level]
                 branches.append((_term(destination.get("probability", {"exp": 1})["exp"], scope), made))
-            guard, done = alarms.command(
-                place, _term(edge.get("guard", {"exp": True})["exp"], scope), branches
-            )
+            enabled = _term(edge.get("guard", {"exp": True})["exp"], scope)
+            guard, done = alarms.command(place, enabled, branches)
         destinations = []
         for destination, (_, made), branch in zip(edge["destinations"], branches, done, strict=True):
             triples = [(a.target.code, code, a.level) for a, code in zip(made, branch.values, strict=True)]
@@ -188,13 +186,17 @@ class JaniModel:
                 {
                     "location": destination["location"],
                     "probability": {"exp": _json(branch.probability)},
-                    "assignments": [{"ref": _json(r), "value": _json(v), "index": i} for r, v, i in triples],
+                    "assignments": [_stored(ref, code) | {"index": level} for ref, code, level in triples],
                 }
             )
-        if "rate" in edge:
-            raise ValueError(f"{place} has a rate, which a DTMC or an MDP cannot have")
         kept = {key: edge[key] for key in ("location", "action") if key in edge}
         return kept | {"guard": {"exp": _json(guard)}, "destinations": destinations}
+
+
+def _stored(target: Tree, value: Tree) -> Json:
+    if isinstance(target, tuple) and target[0] == "=":
+        target, value = target[1], terms.chosen(value, 1, 0)
+    return {"ref": _json(target), "value": _json(value)}
 
 
 def _kind(declared: Any) -> type:
