@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -51,7 +52,9 @@ def read(
     except RecursionError:
         raise ValueError(f"{path}: an expression is nested too deeply, or a function calls itself") from None
     except (RuntimeError, ValueError, stormpy.exceptions.StormError) as error:
-        raise ValueError(f"{path}: {str(error).strip()}") from None
+        # Storm's line numbers are those of the restated model.
+        cause = re.sub(r"Error in .*?, line \d+: ", "", str(error).strip())
+        raise ValueError(f"{path}: {cause}") from None
     digest = hashlib.sha256(contents).hexdigest()
     parameters = {"sha256": digest, "unsafe": unsafe, "constants": given, "chooser": chooser} | rescaled
     binding = Binding(
@@ -85,6 +88,18 @@ def _text(contents: bytes) -> str:
     return str(best).replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _tidied(drn: str) -> str:
+    """Storm would take trailing spaces for a part of the type, and a trailing comment for labels."""
+    if kind := re.search(r"^@type: *(\w[\w ]*)", drn, re.MULTILINE):
+        check_type(kind[1].strip())
+    if count := re.search(r"^@nr_states\s+(\d+)", drn, re.MULTILINE):
+        edges.check_size(states=int(count[1]))
+    drn = re.sub(r' //[^"\n]*', "", drn.replace("\t", " "))
+    while " \n" in drn:
+        drn = drn.replace(" \n", "\n")
+    return drn
+
+
 def _listed(
     stormpy: Any, contents: bytes, copy: Path, unsafe: str, constants: dict[str, str]
 ) -> tuple[Any, np.ndarray]:
@@ -94,7 +109,7 @@ def _listed(
     if constants:
         raise ValueError(f"a {copy.suffix[1:].upper()} file lists its states, so it has no constants to set")
     if copy.suffix == ".drn":
-        copy.write_text(_text(contents), encoding="utf-8")
+        copy.write_text(_tidied(_text(contents)), encoding="utf-8")
         model = stormpy.build_model_from_drn(copy)
     else:
         copy.write_bytes(contents)
@@ -118,21 +133,33 @@ def _explored(
         )
     condition = Condition(unsafe, source.labels, ("init", "deadlock"), source.meaning)
     codes = condition.codes()
-    # Storm's own checks are the quicker, but any rounding fails them.
-    for alarms in (Alarms(thorough=False), Alarms(thorough=True)):
+
+    def build(alarms: Alarms, *, checked: bool) -> tuple[Any, list[Any]] | None:
+        """None if the model fails Storm's own checks."""
         with _json_layout():
             copy.write_text(source.restated(codes, alarms), encoding="utf-8")
         program, formulas = _parsed(stormpy, copy, len(codes), source.constants.values)
         # Given a single formula, Storm does not explore beyond the states that decide it.
         aims = formulas[-1:] if condition.ends_exploration else [*formulas, stormpy.parse_property("true")]
         try:
-            model = _built(stormpy, program, aims, checked=not alarms.thorough)
-            break
+            return _built(stormpy, program, aims, checked=checked), formulas
         except (RuntimeError, stormpy.exceptions.StormError) as error:
-            if (message := alarms.message(error)) or alarms.thorough:
-                empty = "does not have a single initial state" in str(error)
-                raise ValueError("the model has no initial state" if empty else message or error) from None
-    _check_states(model)
+            if message := alarms.message(error):
+                raise ValueError(message) from None
+            if "does not have a single initial state" in str(error):
+                raise ValueError("the model has no initial state") from None
+            if checked:
+                return None
+            raise
+
+    # Storm's own checks are the quicker, but any rounding fails them.
+    built: Any = build(alarms := Alarms(), checked=True) or build(
+        alarms := Alarms(thorough=True), checked=False
+    )
+    _check_states(built[0])
+    if alarms.armed and len(built[0].initial_states) > 1:  # An alarm's variable changes their numbering.
+        built = build(Alarms(silent=True), checked=False)
+    model, formulas = built
     return model, condition.holds(
         model.nr_states,
         lambda name: _mask(model.labeling.get_states(name)),

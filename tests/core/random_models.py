@@ -297,7 +297,9 @@ class Model:
         while waiting:
             if (state := waiting.pop()) not in laws:
                 values = dict(zip("xyb", state, strict=True))
-                laws[state] = (not (stops and self.unsafe.value(values)) and self._laws(values)) or [{state: 1}]
+                laws[state] = (not (stops and self.unsafe.value(values)) and self._laws(values)) or [
+                    {state: 1}
+                ]
                 waiting += [successor for law in laws[state] for successor in law]
         return (
             laws,

@@ -44,7 +44,7 @@ def calculated(operator: str, *operands: Term) -> Term:
     if term.value is not None:
         plain = constant(term.value)
         # Other constants keep their form, so that Storm rounds a probability as it always has.
-        large = max(left.size, right.size) >= 2**31
+        large = max(left.size, right.size) >= 2**31 or term.overflow is not False
         if large or plain.size < _CANCELLED * term.scale or (operator == "pow" and left.low < 0):
             return plain
         return dataclasses.replace(plain, code=term.code, scale=term.scale)

@@ -11,7 +11,7 @@ from phasejax.core import edges
 from phasejax.core.model_files import syntax, tables, terms
 from phasejax.core.model_files.operators import ZERO, make, number, required, resolved, truth, whole
 from phasejax.core.model_files.syntax import Tree
-from phasejax.core.model_files.terms import Term, chosen, constant, joined
+from phasejax.core.model_files.terms import Term, chosen, constant, joined, negated
 
 _FIRST_ALARM = 2**40
 _SOLVABLE = ("&", "|", "!", "ite", "=", "!=", "<", "<=", ">", ">=", "+", "-", "*", "min", "max", "aa")
@@ -49,11 +49,13 @@ def typed(term: Term, kind: type, name: str) -> Term:
 
 
 def in_range(term: Term, target: Term, name: str) -> Term:
-    if target.kind is not int:
-        return term
+    return required(term, *_range(term, target, name)) if target.kind is int else term
+
+
+def _range(term: Term, target: Term, name: str) -> tuple[Term, str]:
     low, high = int(target.low), int(target.high)
     inside = make("&", make(">=", term, constant(low)), make("<=", term, constant(high)))
-    return required(term, inside, f"{name} leaves its range, {low} to {high}")
+    return inside, f"{name} leaves its range, {low} to {high}"
 
 
 def bounded(code: Tree, name: str, low: Term | None, high: Term | None) -> Term:
@@ -148,9 +150,13 @@ class Alarms:
     come together, and refuse 0.7 + 0.2 + 0.1. When they are off, `thorough` alarms stand in for them.
     """
 
-    def __init__(self, *, thorough: bool) -> None:
-        self.thorough = thorough
+    def __init__(self, *, thorough: bool = False, silent: bool = False) -> None:
+        self.thorough, self._silent = thorough, silent
         self._messages: list[str] = []
+
+    @property
+    def armed(self) -> bool:
+        return bool(self._messages)
 
     def message(self, error: Exception) -> str | None:
         found = re.search(r"out-of-bounds value \((\d+)\)", str(error))
@@ -162,7 +168,8 @@ class Alarms:
     ) -> tuple[Tree, list[Branch]]:
         chances = [_probability(chance) for chance, _ in branches]
         shared = [(term.fault, term.reasons) for term in (truth(guard), *chances)]
-        shared += _law_faults(chances) if self.thorough else []
+        if self.thorough or any(each.value is not None and each.value < 0 for each in chances):
+            shared += _law_faults(chances)
         done = []
         for chance, (_, assignments) in zip(chances, branches, strict=True):
             # In a joint step, Storm works out even a branch of probability 0.
@@ -171,8 +178,10 @@ class Alarms:
             for name, target, value, level in assignments:
                 value = typed(value, target.kind, name)
                 values.append(value.code)
-                value = in_range(value, target, name) if self.thorough else value
                 faults.setdefault(level, []).append((joined("&", value.fault, taken), value.reasons))
+                if self.thorough and target.kind is int:
+                    inside, reason = _range(value, target, name)
+                    faults[level].append((joined("&", negated(inside.code), taken), frozenset([reason])))
             alarms = {level: alarm for level, each in faults.items() if (alarm := self._alarm(place, each))}
             # The first branch bears the faults of the whole command, so it must be taken when there is one.
             done.append(Branch(chosen(joined("|", *[f for f, _ in shared]), 1, chance.code), values, alarms))
@@ -182,15 +191,15 @@ class Alarms:
     def _alarm(self, place: str, faults: list[tuple[Tree, frozenset[str]]]) -> Tree:
         code: Tree = 0
         for fault, reasons in reversed(faults):
-            if fault is not False:
+            if fault is not False and not self._silent:
                 code = chosen(fault, _FIRST_ALARM + len(self._messages), code)
                 self._messages.append(f"{place}: in a reachable state, {' or '.join(sorted(reasons))}")
         return code
 
 
 def _probability(term: Term) -> Term:
-    if number(term).value is not None and 0 < term.value < 1e-300:
-        raise ValueError("a probability is too small for float64")
+    if number(term).overflow is True:
+        raise ValueError("a probability has a number that is too small or too large for float64")
     if term.value is None and term.kind is float and term.margin and term.low < term.margin:
         return make("ite", make("=", term, ZERO), ZERO, term)  # 1 - 0.1 * 10 must not make an edge.
     return term

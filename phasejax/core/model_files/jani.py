@@ -60,7 +60,9 @@ class JaniModel:
             for automaton, scope in self._automata
         ]
         ends = [end for each in model["automata"] for edge in each["edges"] for end in edge["destinations"]]
-        self._last_level = max([a.get("index", 0) for end in ends for a in end.get("assignments", [])], default=0)
+        self._last_level = max(
+            [a.get("index", 0) for end in ends for a in end.get("assignments", [])], default=0
+        )
         self.labels = {name for term, name in self._transient.items() if term.kind is bool}
 
     def meaning(self, word: Tree) -> Term:
@@ -101,7 +103,9 @@ class JaniModel:
             for each, a in zip(model["system"]["elements"], automata, strict=True)
         ]
         query = {"op": "filter", "fun": "values", "states": {"op": "initial"}}
-        asked = [_json(("=", 0, 0) if code is True else code) for code in conditions]  # Not a formula of its own.
+        asked = [
+            _json(("=", 0, 0) if code is True else code) for code in conditions
+        ]  # Not a formula of its own.
         if len(asked) == 2:
             asked.append({"op": "Pmax", "exp": {"op": "U", "left": asked[1], "right": asked[0]}})
         return json.dumps(
@@ -117,7 +121,8 @@ class JaniModel:
                 "automata": automata,
                 "system": model["system"] | {"elements": elements},
                 "properties": [
-                    {"name": f"c{index}", "expression": query | {"values": each}} for index, each in enumerate(asked)
+                    {"name": f"c{index}", "expression": query | {"values": each}}
+                    for index, each in enumerate(asked)
                 ],
             },
             ensure_ascii=False,
@@ -150,7 +155,9 @@ class JaniModel:
     def _flag(self, initial: bool) -> Tree:
         """A transient truth value, kept as 0 or 1. Storm takes a Boolean one for a label, and no operand."""
         name = f"flag{len(self._variables)}"
-        self._variables.append({"name": name, "type": "int", "transient": True, "initial-value": int(initial)})
+        self._variables.append(
+            {"name": name, "type": "int", "transient": True, "initial-value": int(initial)}
+        )
         return ("=", name, 1)
 
     def _location(self, location: Json, scope: Scope) -> Json:

@@ -194,7 +194,8 @@ def _floor(real: Term) -> Term:
     term.scale = term.size
     if margin:
         return _settled(term)
-    term.overflow = joined("|", term.overflow, (">=", absolute(real.code), EXACT_BELOW))
+    if not real.size < EXACT_BELOW:
+        term.overflow = joined("|", term.overflow, (">=", absolute(real.code), EXACT_BELOW))
     return _settled(term, _tie(real.code, ("floor", ("+", real.code, _HALF.code)), real))
 
 
@@ -218,9 +219,10 @@ def _modulo(left: Term, right: Term) -> Term:
 
 
 def _tie(left: Tree, right: Tree, parts: Term) -> Tree:
-    """Where two floats differ, but by no more than the rounding of the sum `parts` could explain."""
-    close = ("<=", absolute(("-", left, right)), ("*", exact.TIE, _magnitude(parts)))
-    return ("&", close, ("!=", left, right))
+    """Where the rounding of the sum `parts` could explain why two floats differ, or why they do not."""
+    size = _magnitude(parts)
+    close = ("<=", absolute(("-", left, right)), ("*", exact.TIE, size))
+    return ("&", close, ("|", ("!=", left, right), (">", size, Fraction(2**50, min(parts.grid, 2**900)))))
 
 
 def _magnitude(term: Term) -> Tree:
@@ -235,7 +237,7 @@ def _settled(term: Term, tie: Tree = False) -> Term:
         return term
     if table := tables.tabulated(term):
         return table
-    doubts = {"an integer overflows 53 bits": term.overflow, exact.TOO_CLOSE: tie}
+    doubts = {"a number overflows the 53 bits of float64": term.overflow, exact.TOO_CLOSE: tie}
     return dataclasses.replace(
         term,
         fault=joined("|", term.fault, *doubts.values()),

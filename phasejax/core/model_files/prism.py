@@ -80,17 +80,15 @@ class PrismModel:
         }
 
     def meaning(self, word: Tree, module: _Module | None = None) -> Term:
-        """A formula is expanded before its module's renaming, and a constant is not."""
+        """A module's renaming reaches into formulas, but not into constants."""
         module = module or self._globals
         if isinstance(word, tuple):
             if word[1] not in self.labels:
                 raise ValueError(f"unknown label {word[1]!r}")
             known, tree, what = self._globals.formulas, self.labels[word[1]], f'the label "{word[1]}"'
             module, word = self._globals, f'"{word[1]}"'
-        elif word in self._formulas and word not in module.renaming:
-            known, tree, what = module.formulas, self._formulas[word], f"the formula {word}"
         elif (word := module.renaming.get(word, word)) in self._formulas:
-            return self.meaning(word)
+            known, tree, what = module.formulas, self._formulas[word], f"the formula {word}"
         elif word in self._constants or word in self._terms:
             known, tree, what = self._terms, None, f"the constant {word}"
         else:

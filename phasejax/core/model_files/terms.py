@@ -29,7 +29,7 @@ class Term:
     """Where it has no value. `code` is then arbitrary."""
     reasons: frozenset[str] = frozenset()
     overflow: Tree = False
-    """Where an integer within it is too large to be exact."""
+    """Where an integer within it is too large to be exact, or a constant does not fit a float."""
     low: float = 0
     high: float = 1
     scale: float = 1
@@ -56,9 +56,11 @@ def constant(value: Any) -> Term:
     rough = float(max(-1e300, min(value, 1e300)))
     whole = isinstance(value, int) and abs(value) < EXACT_BELOW
     irrational = isinstance(value, float)
+    fits = whole or not value or 1e-300 < abs(value) < 1e300
     return Term(
         kind=int if whole else float,
-        code=value if whole else Fraction(value),
+        code=value if whole else Fraction(value if fits else rough),
+        overflow=not fits,
         operator="constant",
         value=value,
         low=rough,
@@ -72,13 +74,15 @@ def constant(value: Any) -> Term:
 def variable(code: Tree, kind: type, low: float | None = None, high: float | None = None) -> Term:
     if kind is bool:
         return Term(kind=bool, code=code, operator="variable")
-    reach = (
-        2**33 if kind is int else math.inf
-    )  # Storm gives 32 bits to an unbounded integer, and checks them.
-    low, high = (min(high or 0, 0) - reach if low is None else low), high
-    high = max(low, 0) + reach if high is None else high
-    size, spread = max(-low, high), 1 if kind is int else math.inf
-    return Term(kind=kind, code=code, operator="variable", low=low, high=high, scale=size, spread=spread)
+    if kind is float:
+        return Term(kind=float, code=code, operator="variable", low=-math.inf, high=math.inf, scale=math.inf, spread=math.inf)
+    # Storm gives 32 bits to an integer that lacks a bound, and checks that they suffice.
+    if low is None:
+        low = -(2**31) if high is None else min(high, 0) - 2**32
+        high = 2**31 - 1 if high is None else high
+    elif high is None:
+        high = max(low, 0) + 2**32
+    return Term(kind=int, code=code, operator="variable", low=low, high=high, scale=max(-low, high))
 
 
 def undefined(kind: type, reasons: Iterable[str]) -> Term:
