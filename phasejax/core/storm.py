@@ -185,9 +185,10 @@ def _parsed(stormpy: Any, path: Path, count: int, constants: dict[str, Any]) -> 
         program = stormpy.parse_prism_program(path, simplify=False)
         texts = [f'"c{index}"' for index in range(count)] + ['Pmax=? ["c1" U "c0"]'] * (count == 2)
         formulas = [stormpy.parse_property(text, program) for text in texts]
+    if not program.constants:
+        return program, formulas
     values = ",".join(f"{name}={value}" for name, value in constants.items())
-    program, formulas = stormpy.instantiate_constants(program, values, formulas)
-    return program, formulas
+    return stormpy.instantiate_constants(program, values, formulas)
 
 
 def _built(stormpy: Any, program: Any, formulas: list[Any], *, checked: bool) -> Any:

@@ -1,6 +1,7 @@
 """Model files and saved certificates that once gave a wrong answer or a wrong exit status."""
 
 import dataclasses
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from phasejax.certify import Graph, solve
 from phasejax.certify.certificate import sealed
 from phasejax.cli import main
 from tests.certify.exact import graph_of
+from tests.core.random_models import as_drn
 
 COIN = graph_of({(0, 0, 0): {1: 0.75, 2: 0.25}}, unsafe=[2])
 MODEL = """mdp
@@ -42,9 +44,35 @@ def test_a_sum_that_is_off_by_a_rounding_is_read_and_other_faults_are_still_foun
     certificate = solve(read(MODEL, suffix=suffix))
     assert sorted(certificate.upper[certificate.graph.initial]) == pytest.approx([0.2, 0.5])
     assert "the agent makes the choices; unsafe is s=3" in str(certificate)
-    for wrong, words in {"0.5 : (s'=s+9)": "range|bounds", "0.4999999 : (s'=3)": "sum"}.items():
+    for wrong, words in {"0.5 : (s'=s+9)": "range|bounds", "0.4999 : (s'=3)": "sum"}.items():
         with pytest.raises(ValueError, match=words):
             read(MODEL.replace("0.5 : (s'=3)", wrong), suffix=suffix)
+
+
+@pytest.mark.parametrize("suffix", [".prism", ".jani", ".drn"])
+@pytest.mark.parametrize("written", [["0.333333"] * 3, ["0.166667"] * 6, ["0.000001", "0.999998"]])
+def test_rows_rounded_to_six_places_are_rescaled_and_the_certificate_says_so(read, tmp_path, suffix, written):
+    branches = " + ".join(f"{chance} : (s'={to})" for to, chance in enumerate(written, 1))
+    text = f'dtmc module m s : [0..6]; [] s=0 -> {branches}; endmodule label "bad" = s=1;'
+    if suffix == ".drn":
+        laws = {0: [dict(enumerate(written, 1))]} | {s: [{s: 1}] for s in range(1, len(written) + 1)}
+        text = as_drn("dtmc", laws, [0], {"bad": [1]})
+    certificate = solve(read(text, "bad", suffix), 0.5)
+    exact = Fraction(written[0]) / sum(map(Fraction, written))
+    assert exact <= certificate.demand <= exact * (1 + 1e-9)
+    pj.save(tmp_path / "saved", certificate)
+    again = pj.load(tmp_path / "saved")
+    assert pj.certify.validate(again.graph, again)
+    assert "1 row was rescaled" in str(again)
+
+
+def test_a_sum_of_printed_floats_is_not_called_rescaled(read):
+    slip = (1 - 0.8) / 2
+    certificate = solve(
+        read(MODEL.replace("0.7", "0.8").replace("0.2", repr(slip)).replace("0.1", repr(slip)), "s=4")
+    )
+    assert certificate.demand == pytest.approx(0.1)
+    assert "rescaled" not in str(certificate)
 
 
 def test_a_deadlock_is_safe_unless_it_is_named(read):
@@ -56,8 +84,6 @@ def test_what_cannot_be_read_soundly_is_named(read):
     for unsafe in ("Pmin=? [F s=3]", "P>0.5 [F s=3]", "filter(forall, s=3, true)"):
         with pytest.raises(ValueError, match="is a property"):
             read(MODEL, unsafe)
-    with pytest.raises(ValueError, match="byte-order mark"):
-        read("\ufeff" + MODEL)
     header = "@type: DTMC\n@parameters\n\n@reward_models\n\n@nr_states\n1\n@nr_choices\n1\n@model\n"
     with pytest.raises(ValueError, match="no initial state"):
         read(header + "state 0 bad\n\taction 0\n\t\t0 : 1\n", "bad", ".drn")

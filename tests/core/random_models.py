@@ -22,14 +22,16 @@ def precisely(function, *arguments):
     """To 60 digits, and exact if it is a simple fraction."""
     with decimal.localcontext(DIGITS):
         value = function(*(decimal.Decimal(a.numerator) / a.denominator for a in arguments))
-    if not value.is_finite() or (value and abs(value.adjusted()) > 40):
+    if not value.is_finite():
         raise UndefinedError
+    if value and abs(value.adjusted()) > 40:
+        raise NotImplementedError("too far from 1 for 60 digits")
     simple = Fraction(value).limit_denominator(10**12)
     return simple if abs(simple - Fraction(value)) < 1e-50 else Fraction(value)
 
 
 def power(a, b):
-    return Fraction(a) ** int(b) if b == int(b) and abs(b) < 100 else precisely(operator.pow, a, b)
+    return Fraction(a) ** int(b) if b == int(b) and abs(b) <= 1000 else precisely(operator.pow, a, b)
 
 
 def modulo(a, b):

@@ -71,7 +71,8 @@ def test_every_format_and_spelling_gives_one_graph(model):
         (MODEL.replace("0.75", "0.5"), {}, "sum"),
         (MODEL.replace("(s'=2)", "(s'=3)"), {}, "bounds|range"),
         (MODEL.replace("endmodule", ""), {}, "bridge.prism"),
-        (MODEL.replace("mdp", "ctmc"), {}, "CTMC|Markovian"),
+        *((MODEL.replace("mdp", kind), {}, f"{kind.upper()}.*DTMC.*MDP") for kind in ("ctmc", "pta", "smg")),
+        (MODEL.replace("mdp", "player p [wade] endplayer") + "smg", {}, "SMG.*DTMC.*MDP"),
     ],
 )
 def test_a_bad_model_or_question_is_named(model, text, options, words, capfd):
@@ -79,6 +80,35 @@ def test_a_bad_model_or_question_is_named(model, text, options, words, capfd):
     with pytest.raises(ValueError, match=words):
         Graph.from_storm(model, **{"unsafe": "wet", "constants": {"p": 0.1}} | options)
     assert not capfd.readouterr().out
+
+
+@pytest.mark.parametrize("suffix", [".prism", ".jani", ".drn"])
+def test_a_file_reads_the_same_however_it_was_saved(model, suffix):
+    model.write_text(MODEL.replace("const double p;", "const double p = 0.125;"))
+    program = stormpy.parse_prism_program(model)
+    stormpy.io.export_to_drn(stormpy.build_model(program), model.with_suffix(".drn"))
+    stormpy.io.export_jani_to_file(model.with_suffix(".jani"), program.to_jani([])[0])
+    path = model.with_suffix(suffix)
+    text, clean = path.read_text(encoding="utf-8"), Graph.from_storm(path, unsafe="wet")
+    saved = [text.encode("utf-8-sig"), text.encode("utf-16")]
+    saved += [text.replace("\n", end).encode() for end in ("\r\n", "\r", " \t\n")]
+    if suffix != ".jani":
+        saved.append(text.replace("\n", " // wet, à peu près\n").encode("cp1252"))
+    for contents in saved:
+        path.write_bytes(contents)
+        graph = Graph.from_storm(path, unsafe="wet")
+        for name in ("row_start", "successor", "probability", "unsafe"):
+            np.testing.assert_array_equal(getattr(graph, name), getattr(clean, name))
+
+
+def test_a_graph_keeps_the_hash_that_saved_certificates_have(model):
+    """Recorded with release 0.1.0."""
+    rounded = MODEL.replace(" init 0", "").replace("0.25 :", "0.2 : true + 0.1 :").replace("0.75", "0.7")
+    hashes = []
+    for text, unsafe in ((MODEL, "wet"), (MODEL, '"wet" | s=2'), (rounded + "init s<2 endinit", "s=2")):
+        model.write_text(text.replace("s>0 -> true", "s=1 -> (s'=s+1)"))
+        hashes.append(Graph.from_storm(model, unsafe=unsafe, constants={"p": 0.1}).hash[:12])
+    assert hashes == ["084eec99b9ee", "57834f148b6d", "341b48d3422c"]
 
 
 def test_exploration_stops_at_the_size_limit(model, monkeypatch):

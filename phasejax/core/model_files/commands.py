@@ -168,12 +168,12 @@ class Alarms:
     ) -> tuple[Tree, list[Branch]]:
         chances = [_probability(chance) for chance, _ in branches]
         shared = [(term.fault, term.reasons) for term in (truth(guard), *chances)]
-        if self.thorough or any(each.value is not None and each.value < 0 for each in chances):
+        if self.thorough or any(each.high < 0 for each in chances):
             shared += _law_faults(chances)
         done = []
         for chance, (_, assignments) in zip(chances, branches, strict=True):
             # In a joint step, Storm works out even a branch of probability 0.
-            taken = ("!=", chance.code, 0) if chance.value is None else chance.value != 0
+            taken = ("!=", chance.code, 0) if chance.value is None else bool(chance.value)
             values, faults = [], {min([each.level for each in assignments], default=0): list(shared)}
             for name, target, value, level in assignments:
                 value = typed(value, target.kind, name)

@@ -9,6 +9,14 @@ from typing import Any
 TIE = Fraction(1, 10**12)
 """Floats that differ by less than this share of their size may differ by rounding alone."""
 TOO_CLOSE = "two numbers are too close to tell apart in floating point"
+RELATIONS = {
+    "=": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
 _MOST_BITS = 100_000
 
 
@@ -55,12 +63,7 @@ def _logarithm(value: Any, base: Any) -> Any:
 
 _MEANINGS: dict[str, Callable[..., Any]] = {
     "!": operator.not_,
-    "=": _compared(operator.eq),
-    "!=": _compared(operator.ne),
-    "<": _compared(operator.lt),
-    "<=": _compared(operator.le),
-    ">": _compared(operator.gt),
-    ">=": _compared(operator.ge),
+    **{name: _compared(relation) for name, relation in RELATIONS.items()},
     "+": lambda left, right: _difference(left, -right),
     "-": _difference,
     "*": lambda left, right: left * right if left and right else 0,

@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable
 from fractions import Fraction
 
-from phasejax.core.model_files import exact, tables
+from phasejax.core.model_files import exact
 from phasejax.core.model_files.arithmetic import absolute, calculated, combined
 from phasejax.core.model_files.syntax import Tree
+from phasejax.core.model_files.tables import tabulated
 from phasejax.core.model_files.terms import EXACT_BELOW, Term, chosen, constant, joined, negated, undefined
 
 ZERO, ONE, _HALF = constant(0), constant(1), constant(Fraction(1, 2))
-_RELATIONS = ("=", "!=", "<", "<=", ">", ">=")
 
 
 def resolved(tree: Tree, meaning: Callable[[Tree], Term]) -> Term:
@@ -44,7 +44,7 @@ def make(operator: str, *operands: Term) -> Term:
         return make("|", make("!", first), last)
     if logical:
         return combined(operator, bool, *operands)
-    if operator in _RELATIONS:
+    if operator in exact.RELATIONS:
         return _opaque(_comparison(operator, first, last))
     if operator == "floor":
         return _opaque(_floor(first))
@@ -165,7 +165,7 @@ def _comparison(operator: str, left: Term, right: Term) -> Term:
     slack = 0 if left.kind is right.kind is int else 1e-9 * (min(left.scale, 1e3) + min(right.scale, 1e3))
     low, high = left.low - right.high - slack, left.high - right.low + slack
     if term.overflow is False and (low > 0 or high < 0 or operator not in ("=", "!=")):
-        ends = {exact.apply(operator, [(end > 0) - (end < 0), 0]) for end in (low, high)}
+        ends = {exact.RELATIONS[operator](end, 0) for end in (low, high)}
         if len(ends) == 1 and low <= high and (not slack or max(left.scale, right.scale) < 1e6):
             return dataclasses.replace(term, code=ends.pop())
     if left.kind is right.kind is int:
@@ -235,7 +235,7 @@ def _settled(term: Term, tie: Tree = False) -> Term:
     """If float64 may not decide `term`, a table does. Failing that, it is undefined where there is doubt."""
     if term.overflow is False and tie is False:
         return term
-    if table := tables.tabulated(term):
+    if table := tabulated(term):
         return table
     doubts = {"a number overflows the 53 bits of float64": term.overflow, exact.TOO_CLOSE: tie}
     return dataclasses.replace(

@@ -304,11 +304,7 @@ def _text(code: Tree) -> str:
     if isinstance(code, str):
         return code
     if not isinstance(code, tuple):
-        if code < 0:
-            return f"(0 - {_text(-code)})"
-        if isinstance(code, Fraction):
-            return f"{decimal.Context(prec=60).divide(code.numerator, code.denominator):e}".replace("+", "")
-        return str(code).lower()
+        return _literal(code)
     operator, parts = code[0], [_text(part) for part in code[1:]]
     if operator == "!":
         return f"(!{parts[0]})"
@@ -324,3 +320,12 @@ def _text(code: Tree) -> str:
 
 def _is(code: Tree, *operators: str) -> bool:
     return isinstance(code, tuple) and code[0] in operators
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _literal(value: int | Fraction) -> str:
+    if value < 0:
+        return f"(0 - {_literal(-value)})"
+    if isinstance(value, Fraction):
+        return f"{decimal.Context(prec=60).divide(value.numerator, value.denominator):e}".replace("+", "")
+    return str(value).lower()

@@ -1,5 +1,6 @@
 """The words and expressions of the PRISM language, which `unsafe` is written in too."""
 
+import functools
 import re
 from fractions import Fraction
 from typing import Any
@@ -109,17 +110,18 @@ class Words:
         return ("either", *readings, f"a {operator} b % c")
 
     def _operand(self) -> Tree:
-        if self.accept("-"):
-            return ("-", 0, self._operand())
-        if self.accept("!"):
-            return ("!", self.expression(_BINDING["="]))
-        if self.accept("("):
-            inner = self.expression()
-            self.expect(")")
-            return inner
         word = self.peek()
         if word.isdecimal():
             return int(self.take())
+        if word in ("-", "!", "("):
+            self._at += 1
+            if word == "-":
+                return ("-", 0, self._operand())
+            if word == "!":
+                return ("!", self.expression(_BINDING["="]))
+            inner = self.expression()
+            self.expect(")")
+            return inner
         if word.removeprefix(".")[:1].isdecimal():
             return number(self.take())
         if word in ("true", "false"):
@@ -150,6 +152,7 @@ class Words:
         return (name, *operands)
 
 
+@functools.lru_cache(maxsize=4096)
 def number(text: str) -> Fraction:
     if len(text.lower().partition("e")[2].lstrip("+-0")) > 3:  # Its digits would fill the memory.
         raise ValueError(f"the number {text} is out of range")

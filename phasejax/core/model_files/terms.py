@@ -1,6 +1,7 @@
 """An expression with its names resolved: its exact meaning, its bounds, and what Storm is given for it."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable
 from fractions import Fraction
@@ -11,6 +12,7 @@ from phasejax.core.model_files.exact import UndefinedError
 from phasejax.core.model_files.syntax import Tree
 
 EXACT_BELOW = 2**53
+_LARGEST = 10**300
 _ROUNDING = 1e-13
 """Hundreds of roundings, as a share of a term's `scale`."""
 
@@ -50,13 +52,14 @@ class Term:
         return Fraction(1, 2 ** math.ceil(math.log2(2 * steps)))
 
 
+@functools.lru_cache(maxsize=4096, typed=True)
 def constant(value: Any) -> Term:
     if isinstance(value, bool):
         return Term(kind=bool, code=value, operator="constant", value=value)
-    rough = float(max(-1e300, min(value, 1e300)))
+    rough = float(max(-_LARGEST, min(value, _LARGEST)))
     whole = isinstance(value, int) and abs(value) < EXACT_BELOW
     irrational = isinstance(value, float)
-    fits = whole or not value or 1e-300 < abs(value) < 1e300
+    fits = whole or not value or 1e-300 < abs(rough) < 1e300
     return Term(
         kind=int if whole else float,
         code=value if whole else Fraction(value if fits else rough),
@@ -75,7 +78,15 @@ def variable(code: Tree, kind: type, low: float | None = None, high: float | Non
     if kind is bool:
         return Term(kind=bool, code=code, operator="variable")
     if kind is float:
-        return Term(kind=float, code=code, operator="variable", low=-math.inf, high=math.inf, scale=math.inf, spread=math.inf)
+        return Term(
+            kind=float,
+            code=code,
+            operator="variable",
+            low=-math.inf,
+            high=math.inf,
+            scale=math.inf,
+            spread=math.inf,
+        )
     # Storm gives 32 bits to an integer that lacks a bound, and checks that they suffice.
     if low is None:
         low = -(2**31) if high is None else min(high, 0) - 2**32
