@@ -90,8 +90,9 @@ def _text(contents: bytes) -> str:
 
 def _tidied(drn: str) -> str:
     """Storm would take trailing spaces for a part of the type, and a trailing comment for labels."""
-    if kind := re.search(r"^@type: *(\w[\w ]*)", drn, re.MULTILINE):
-        check_type(kind[1].strip())
+    if not (kind := re.search(r"^[ \t]*@type:[ \t]*(\w[\w ]*)", drn, re.MULTILINE)):
+        raise ValueError("the file has no @type line, so it holds no DRN model")
+    check_type(kind[1].strip())
     if count := re.search(r"^@nr_states\s+(\d+)", drn, re.MULTILINE):
         edges.check_size(states=int(count[1]))
     drn = re.sub(r' //[^"\n]*', "", drn.replace("\t", " "))

@@ -291,7 +291,7 @@ class Model:
         return json.dumps(model, ensure_ascii=False)
 
     def explored(self):
-        """The laws of each reachable state, and the initial and unsafe states. It raises if they are undefined."""
+        """The laws of each reachable state, and the initial and unsafe states, unless undefined."""
         everything = itertools.product(range(-6, 7), range(-3, 5), (False, True))
         initial = [each for each in everything if self.initial.value(dict(zip("xyb", each, strict=True)))]
         laws, waiting = {}, list(initial)

@@ -100,7 +100,7 @@ def _bound(term: Term, left: Term, right: Term) -> None:
             most = float(max(left.size, 1)) ** right.high
         ends = [-most if left.low < 0 else 1 if left.low >= 1 and right.low >= 0 else 0, most]
         if isinstance(right.value, int) and 0 <= right.value <= 8 and max(left.scale, left.spread) < 1e30:
-            scale, grid, spread = (part**right.value for part in (left.scale, left.grid, left.spread))
+            scale, grid, spread = left.scale**right.value, left.grid**right.value, left.spread**right.value
     if term.value is not None and scale == math.inf:
         scale = constant(term.value).size * max(1, left.scale / (left.size or 1))
     if any(end != end for end in ends):

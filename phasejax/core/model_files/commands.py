@@ -80,7 +80,7 @@ def initial_states(condition: Term) -> Tree:
             return joined(condition.operator, *[initial_states(each) for each in condition.operands])
     if (table := tables.tabulated(condition)) is None:
         raise ValueError(
-            "the condition on the initial states uses real numbers, /, mod, pow or log on variables with over "
+            "the condition on the initial states uses reals, /, mod, pow or log on variables with over "
             f"{tables.MAX_ENTRIES:,} joint values; state it with +, - and * on integers"
         )
     if table.fault is not False:
@@ -91,7 +91,7 @@ def initial_states(condition: Term) -> Tree:
 def _solvable(code: Tree) -> bool:
     if not isinstance(code, tuple):
         return isinstance(code, int) or (isinstance(code, str) and not code.startswith(Constants.PREFIX))
-    return code[0] in _SOLVABLE and all([_solvable(part) for part in code[1:]])  # noqa: C419
+    return code[0] in _SOLVABLE and all(map(_solvable, code[1:]))
 
 
 class Constants:

@@ -38,7 +38,7 @@ class Condition:
 
     @property
     def ends_exploration(self) -> bool:
-        """Whether unsafe states are left unexplored. Storm's rule, which the hashes of saved graphs rest on."""
+        """Whether unsafe states are left unexplored. The hashes of saved graphs rest on this rule."""
         return not self._used and (not self._labelled or self._tree[0] == "label")
 
     def codes(self) -> list[Tree]:

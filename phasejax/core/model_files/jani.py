@@ -77,7 +77,7 @@ class JaniModel:
         return _scalar(found[0])
 
     def restated(self, conditions: list[Tree], alarms: Alarms) -> str:
-        """The model, with a property for each of the `conditions`, and "the second until the first" for two."""
+        """The model, with a property for each condition; of two, also "the second until the first"."""
         model, variables, automata = self._model, [], []
         for index, (automaton, scope) in enumerate(self._automata):
             alarm, name = f"alarm{index}", automaton["name"]
@@ -103,9 +103,8 @@ class JaniModel:
             for each, a in zip(model["system"]["elements"], automata, strict=True)
         ]
         query = {"op": "filter", "fun": "values", "states": {"op": "initial"}}
-        asked = [
-            _json(("=", 0, 0) if code is True else code) for code in conditions
-        ]  # Not a formula of its own.
+        # Storm stops exploring at an expression that holds, but not at a bare true.
+        asked = [_json(("=", 0, 0) if code is True else code) for code in conditions]
         if len(asked) == 2:
             asked.append({"op": "Pmax", "exp": {"op": "U", "left": asked[1], "right": asked[0]}})
         return json.dumps(

@@ -91,8 +91,9 @@ def required(term: Term, condition: Term, reason: str) -> Term:
     reasons = term.reasons | condition.reasons | ({reason} if condition.fault is not True else set())
     if fault is True:
         return undefined(term.kind, reasons)
-    changes = {"operator": "require", "operands": (term, condition, reason), "value": None}
-    return _opaque(dataclasses.replace(term, **changes, fault=fault, reasons=reasons))
+    term = dataclasses.replace(term, operator="require", operands=(term, condition, reason), value=None)
+    term.fault, term.reasons = fault, reasons
+    return _opaque(term)
 
 
 def _opaque(term: Term) -> Term:

@@ -250,10 +250,11 @@ class PrismModel:
     def _read_variable(self, words: Words) -> _Variable:
         line, name, bounds = words.line, self._new(words.name()), None
         words.expect(":")
+        kind: type = int
         if words.accept("["):
             low = words.expression()
             words.expect("..")
-            kind, bounds = int, (low, words.expression())
+            bounds = low, words.expression()
             words.expect("]")
         elif words.peek() in ("int", "bool"):
             kind = _KINDS[words.take()]
