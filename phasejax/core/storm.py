@@ -127,11 +127,8 @@ def _explored(
     stormpy: Any, contents: bytes, copy: Path, unsafe: str, constants: dict[str, str]
 ) -> tuple[Any, np.ndarray]:
     with _json_layout():
-        source = (
-            JaniModel(contents, constants)
-            if copy.suffix == ".jani"
-            else PrismModel(_text(contents), constants)
-        )
+        jani = copy.suffix == ".jani"
+        source = JaniModel(contents, constants) if jani else PrismModel(_text(contents), constants)
     condition = Condition(unsafe, source.labels, ("init", "deadlock"), source.meaning)
     codes = condition.codes()
 
@@ -154,9 +151,8 @@ def _explored(
             raise
 
     # Storm's own checks are the quicker, but any rounding fails them.
-    built: Any = build(alarms := Alarms(), checked=True) or build(
-        alarms := Alarms(thorough=True), checked=False
-    )
+    built: Any = build(alarms := Alarms(), checked=True)
+    built = built or build(alarms := Alarms(thorough=True), checked=False)
     _check_states(built[0])
     if alarms.armed and len(built[0].initial_states) > 1:  # An alarm's variable changes their numbering.
         built = build(Alarms(silent=True), checked=False)

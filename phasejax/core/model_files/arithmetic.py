@@ -6,8 +6,7 @@ from fractions import Fraction
 
 from phasejax.core.model_files import exact
 from phasejax.core.model_files.exact import UndefinedError
-from phasejax.core.model_files.syntax import Tree
-from phasejax.core.model_files.terms import EXACT_BELOW, Term, constant, joined, undefined
+from phasejax.core.model_files.terms import EXACT_BELOW, Term, absolute, constant, joined, undefined
 
 _CANCELLED = 1e-6
 """A constant that is a smaller share of its own parts has lost too many digits in float64."""
@@ -56,10 +55,6 @@ def calculated(operator: str, *operands: Term) -> Term:
         if term.size >= EXACT_BELOW:
             term.overflow = joined("|", term.overflow, (">=", absolute(term.code), EXACT_BELOW))
     return term
-
-
-def absolute(code: Tree) -> Tree:
-    return ("max", code, ("-", 0, code))
 
 
 def _bound(term: Term, left: Term, right: Term) -> None:

@@ -23,6 +23,7 @@ class Condition:
         self._known = sorted({*labels, *listed})
         self._used: list[str] = []
         self._labelled = False
+        self._cases: dict[frozenset[str], Term] = {}
         words = syntax.Words(text)
         # Storm would settle an operator such as P>0.5 [F x=1] by a method that is not sound.
         if text not in self._known and ("[" in words or (words.peek(), words.peek(1)) == ("filter", "(")):
@@ -85,4 +86,6 @@ class Condition:
                 self._used.append(word[1])
             return constant(values.get(word[1], False))
 
-        return truth(resolved(self._tree, meaning))
+        if (key := frozenset(name for name in values if values[name])) not in self._cases:
+            self._cases[key] = truth(resolved(self._tree, meaning))
+        return self._cases[key]

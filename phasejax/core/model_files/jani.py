@@ -31,7 +31,10 @@ Scope = collections.ChainMap[Any, Any]
 
 class JaniModel:
     def __init__(self, contents: bytes, given: Mapping[str, str]) -> None:
-        self._model = model = json.loads(contents, parse_float=syntax.number)
+        try:
+            self._model = model = json.loads(contents, parse_float=syntax.number)
+        except ValueError as error:
+            raise ValueError(f"the file is not valid JSON: {error}") from None
         commands.check_type(model["type"])
         declared = model.get("constants", [])
         self.constants = Constants(given, [each["name"] for each in declared if "value" not in each])
@@ -108,8 +111,9 @@ class JaniModel:
         if len(asked) == 2:
             asked.append({"op": "Pmax", "exp": {"op": "U", "left": asked[1], "right": asked[0]}})
         return json.dumps(
-            {key: model[key] for key in ("jani-version", "name", "type", "actions") if key in model}
+            {key: model[key] for key in ("name", "type", "actions") if key in model}
             | {
+                "jani-version": int(model["jani-version"]),
                 "features": ["derived-operators", "arrays", "trigonometric-functions"],
                 "constants": [
                     {"name": name, "type": "real"} | ({} if code is None else {"value": _json(code)})
@@ -246,7 +250,7 @@ def _assignments(given: Json, scope: Scope) -> list[Assignment]:
             if target.operator != "variable":
                 raise ValueError(f"{name} is not a variable")
             value = required(_scalar(value), valid, f"an index of {name} is out of range")
-            return [Assignment(name, target, value, given.get("index", 0))]
+            return [Assignment(name, target, value, int(given.get("index", 0)))]
         if not isinstance(value, list) or len(value) != len(target):
             raise ValueError(f"the array {name} changes its length, which is not supported")
         return [each for pair in zip(target, value, strict=True) for each in paired(*pair)]
@@ -294,6 +298,8 @@ def _value(expression: Any, scope: Scope) -> Value:
         if expression not in scope:
             raise ValueError(f"{expression!r} is not a variable or a constant")
         return scope[expression]
+    if not isinstance(expression, dict):
+        raise ValueError(f"{json.dumps(expression, default=float)} is not an expression")
     if "constant" in expression:
         return constant({"e": math.e, "π": math.pi}[expression["constant"]])
     operator = expression.get("op", "sampling from a distribution")

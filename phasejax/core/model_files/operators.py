@@ -6,10 +6,19 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from phasejax.core.model_files import exact
-from phasejax.core.model_files.arithmetic import absolute, calculated, combined
+from phasejax.core.model_files.arithmetic import calculated, combined
 from phasejax.core.model_files.syntax import Tree
 from phasejax.core.model_files.tables import tabulated
-from phasejax.core.model_files.terms import EXACT_BELOW, Term, chosen, constant, joined, negated, undefined
+from phasejax.core.model_files.terms import (
+    EXACT_BELOW,
+    Term,
+    absolute,
+    chosen,
+    constant,
+    joined,
+    negated,
+    undefined,
+)
 
 ZERO, ONE, _HALF = constant(0), constant(1), constant(Fraction(1, 2))
 

@@ -93,7 +93,9 @@ def variable(code: Tree, kind: type, low: float | None = None, high: float | Non
         high = 2**31 - 1 if high is None else high
     elif high is None:
         high = max(low, 0) + 2**32
-    return Term(kind=int, code=code, operator="variable", low=low, high=high, scale=max(-low, high))
+    term = Term(kind=int, code=code, operator="variable", low=low, high=high, scale=max(-low, high))
+    term.overflow = term.size >= EXACT_BELOW and (">=", absolute(code), EXACT_BELOW)
+    return term
 
 
 def undefined(kind: type, reasons: Iterable[str]) -> Term:
@@ -113,6 +115,10 @@ def joined(operator: str, *parts: Tree) -> Tree:
         if not isinstance(part, bool):
             kept.append(part)
     return (operator, *kept) if len(kept) > 1 else kept[0] if kept else not decisive
+
+
+def absolute(code: Tree) -> Tree:
+    return ("max", code, ("-", 0, code))
 
 
 def negated(code: Tree) -> Tree:
