@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import operator
 import os
 import re
 import sys
@@ -213,8 +214,8 @@ def _mask(bits: Any) -> np.ndarray:
 def _arrays(model: Any, chooser: str, *, summed: bool) -> tuple[dict[str, Any], dict[str, Any]]:
     """The edges, and a note of any rescaled rows. If `summed`, each command's sum has been checked."""
     matrix = model.transition_matrix
-    successor = np.fromiter((entry.column for entry in matrix), np.int64, matrix.nr_entries)
-    probability = np.fromiter((entry.value for entry in matrix), float, matrix.nr_entries)
+    entries = np.fromiter(map(operator.attrgetter("column", "value"), matrix), "i8,f8", matrix.nr_entries)
+    successor, probability = entries["f0"], entries["f1"]
     width = np.fromiter((len(matrix.get_row(row)) for row in range(matrix.nr_rows)), np.int64, matrix.nr_rows)
     if model.is_nondeterministic_model:
         first = np.array(model.nondeterministic_choice_indices)
