@@ -8,6 +8,7 @@ from phasejax.agents import distributions
 from phasejax.agents.network import Network, Params
 from phasejax.agents.rollout import Experience, Seat
 from phasejax.agents.settings import PPO
+from phasejax.core import devices, loops
 from phasejax.core.pytree import Frozen
 
 PerStep = Float[Array, "time envs"]
@@ -24,12 +25,20 @@ class Batch(Frozen):
 
 
 def own_bootstrap(network: Network, params: Params, experience: Experience) -> PerStep:
-    """The critic's value of each final observation. Most rollouts reach no time limit, and skip it."""
+    """The critic's value of each final observation. A CPU visits only the few steps that have one."""
+    features, wanted = experience.final_features, experience.cut_short.any(1)
+    if not devices.on_cpu():
+        return network.critic(params, _samples(features)).reshape(experience.reward.shape)
 
-    def values() -> PerStep:
-        return network.critic(params, _samples(experience.final_features)).reshape(experience.reward.shape)
+    def visit(carry: tuple[PerStep, Bool[Array, " time"]]) -> tuple[PerStep, Bool[Array, " time"]]:
+        values, waiting = carry
+        time = waiting.argmax()
+        now = jnp.arange(len(waiting)) == time
+        return values.at[time].set(network.critic(params, features[time])), waiting & ~now
 
-    return jax.lax.cond(experience.cut_short.any(), values, lambda: jnp.zeros_like(experience.reward))
+    return jax.lax.while_loop(
+        lambda carry: carry[1].any(), visit, (jnp.zeros_like(experience.reward), wanted)
+    )[0]
 
 
 def to_batch(
@@ -37,7 +46,8 @@ def to_batch(
 ) -> Batch:
     """The samples in time-major order. `bootstrap` is what follows an episode that was cut short."""
     flat = jax.tree.map(_samples, experience)
-    values = network.critic(params, jnp.concatenate([flat.features, seat.features])).reshape(-1, ppo.num_envs)
+    features = jnp.concatenate([flat.features, seat.features])
+    values = network.critic(params, features, ppo.precision).reshape(-1, ppo.num_envs)
     following = jnp.where(experience.ended, jnp.where(experience.cut_short, bootstrap, 0), values[1:])
     errors = experience.reward + ppo.gamma * following - values[:-1]
     advantage = generalised_advantages(errors, experience.ended, ppo.gamma * ppo.gae_lambda)
@@ -57,13 +67,7 @@ def to_batch(
 
 def generalised_advantages(errors: PerStep, ended: Bool[Array, "time envs"], decay: float) -> PerStep:
     """A_t = δ_t + decay · A_{t+1}, cut where an episode ends."""
-
-    def earlier(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-        error, cut = step
-        advantage = error + jnp.where(cut, 0, decay * later)
-        return advantage, advantage
-
-    return jax.lax.scan(earlier, jnp.zeros_like(errors[0]), (errors, ended), reverse=True)[1]
+    return loops.recurrence(errors, jnp.where(ended, 0, jnp.float32(decay)), reverse=True)
 
 
 def _samples(leaf: Array) -> Array:

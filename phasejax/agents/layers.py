@@ -9,21 +9,44 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from phasejax.core.devices import on_cpu
+from phasejax.core import devices
+
+Rows = Float[Array, "*stack batch n"]
+Kernel = Float[Array, "*stack n m"]
 
 
 class TanhLayers(nn.Module):
     widths: tuple[int, ...]
+    precision: str = "float32"
+    """Of the products between hidden layers. The first is always in float32, so that no input is rounded."""
+    bias_first: bool = False
+    """Set for the critic. XLA would join equal first products, and then copy their halves apart."""
 
     @nn.compact
     def __call__(self, inputs: Float[Array, "batch features"]) -> Float[Array, "batch width"]:
-        dot = (lambda inputs, kernel, *_, **__: _cpu_product(inputs, kernel)) if on_cpu() else None
         for index, width in enumerate(self.widths):
-            layer = nn.Dense(
-                width, kernel_init=orthogonal(math.sqrt(2)), dot_general=dot, name=f"layer{index}"
-            )
-            inputs = tanh(layer(inputs))
+            kernel, bias = _Weights(inputs.shape[1], width, name=f"layer{index}")()
+            if index:
+                sums = product(inputs, kernel.astype(self.precision)) + bias.astype(self.precision)
+            elif devices.on_cpu():
+                sums = product(inputs, kernel) + bias
+            else:
+                # As one more input, the bias and its derivative need no pass over the layer's outputs.
+                order = -1 if self.bias_first else 1
+                inputs = jnp.pad(inputs, ((0, 0), (0, 1)[::order]), constant_values=1)
+                sums = inputs @ jnp.concatenate([kernel, bias[None]][::order])
+            inputs = tanh(sums.astype(jnp.float32 if index + 1 == len(self.widths) else self.precision))
         return inputs
+
+
+class _Weights(nn.Module):
+    inputs: int
+    outputs: int
+
+    @nn.compact
+    def __call__(self) -> tuple[Float[Array, "inputs outputs"], Float[Array, " outputs"]]:
+        kernel = self.param("kernel", orthogonal(math.sqrt(2)), (self.inputs, self.outputs))
+        return kernel, self.param("bias", nn.initializers.zeros, (self.outputs,), jnp.float32)
 
 
 def orthogonal(gain: float) -> Callable[..., Float[Array, "inputs outputs"]]:
@@ -59,19 +82,22 @@ def _tanh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Arr
     return outputs, tangents[0] * (1 - outputs * outputs)
 
 
-def product(inputs: Float[Array, "batch n"], kernel: Float[Array, "n m"]) -> Float[Array, "batch m"]:
-    return _cpu_product(inputs, kernel) if on_cpu() else inputs @ kernel
+def product(inputs: Rows, kernel: Kernel) -> Float[Array, "*stack batch m"]:
+    return _cpu_product(inputs, kernel) if devices.on_cpu() else inputs @ kernel
 
 
 @jax.custom_vjp
-def _cpu_product(inputs: Float[Array, "batch n"], kernel: Float[Array, "n m"]) -> Float[Array, "batch m"]:
+def _cpu_product(inputs: Rows, kernel: Kernel) -> Float[Array, "*stack batch m"]:
     return inputs @ kernel
 
 
 def _product_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
-    # XLA's fast CPU kernel takes no transposed left side, so the transpose must stay a step of its own.
+    # XLA's fast CPU kernel takes no transposed left side, so the narrower side is turned beforehand.
     inputs, kernel = saved
-    return cotangent @ kernel.T, jax.lax.optimization_barrier(inputs.T) @ cotangent
+    apart = jax.lax.optimization_barrier
+    if cotangent.shape[-1] < inputs.shape[-1]:
+        return cotangent @ kernel.mT, apart(apart(cotangent.mT) @ inputs).mT
+    return cotangent @ kernel.mT, apart(inputs.mT) @ cotangent
 
 
 _cpu_product.defvjp(lambda inputs, kernel: (inputs @ kernel, (inputs, kernel)), _product_backward)
