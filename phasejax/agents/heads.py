@@ -16,24 +16,32 @@ Hidden = Float[Array, "batch width"]
 Outputs = Float[Array, "batch outputs"]
 
 
-def linear(layer: dict[str, Array], hidden: Hidden) -> Outputs:
-    kernel = layer["kernel"]
-    return (
-        hidden @ kernel if kernel.shape[1] == 1 else product(hidden.astype(kernel.dtype), kernel)
-    ) + layer["bias"]
-
-
-def apply(layers: dict[str, Array], hidden: Hidden, phase: Int[Array, " batch"]) -> Outputs:
+def apply(
+    layers: dict[str, Array], hidden: Hidden, phase: Int[Array, " batch"], *, learning: bool
+) -> Outputs:
+    """With `learning`, a CPU takes forms whose gradients are quick, and that have no forward derivative."""
     kernel, bias = layers["kernel"], layers["bias"]
     heads, width, outputs = kernel.shape
+    if devices.on_cpu() and heads > 1 and heads * outputs > FEW_COLUMNS:
+        if len(phase) <= heads:
+            return jnp.einsum("bw,bwo->bo", hidden, kernel[phase]) + bias[phase]
+        if learning:
+            return _in_tiles(kernel, bias, hidden.astype(jnp.float32), phase)
+    multiply = product if learning and heads * outputs > 1 else jnp.matmul
+    every_head = multiply(hidden.astype(jnp.float32), kernel.swapaxes(0, 1).reshape(width, -1)) + bias.ravel()
     if heads == 1:
-        return linear({"kernel": kernel[0], "bias": bias[0]}, hidden)
-    if not devices.on_cpu() or heads * outputs <= FEW_COLUMNS:
-        wide = {"kernel": kernel.swapaxes(0, 1).reshape(width, -1), "bias": bias.ravel()}
-        every_head = linear(wide, hidden).reshape(-1, heads, outputs)
-        return jnp.where(phase[:, None, None] == jnp.arange(heads)[:, None], every_head, 0).sum(1)
-    if len(phase) <= heads:
-        return jnp.einsum("bw,bwo->bo", hidden, kernel[phase]) + bias[phase]
+        return every_head
+    own = phase[:, None, None] == jnp.arange(heads)[:, None]
+    return jnp.where(own, every_head.reshape(-1, heads, outputs), 0).sum(1)
+
+
+def _in_tiles(
+    kernel: Float[Array, "heads width outputs"],
+    bias: Float[Array, "heads outputs"],
+    hidden: Hidden,
+    phase: Int[Array, " batch"],
+) -> Outputs:
+    heads, width, outputs = kernel.shape
     tiles = lay_out(phase, heads, TILE)
     owner = jax.nn.one_hot(tiles.row, heads, dtype=jnp.float32)
     kernels = product(owner, kernel.mT.reshape(heads, -1)).reshape(-1, outputs, width).mT

@@ -136,15 +136,23 @@ class Network:
         return params | ({"log_std": jnp.zeros(outputs, jnp.float32)} if isinstance(self.space, Box) else {})
 
     def actor(
-        self, params: Params, features: Features, phase: Int[Array, " batch"], precision: str = "float32"
+        self,
+        params: Params,
+        features: Features,
+        phase: Int[Array, " batch"],
+        precision: str = "float32",
+        *,
+        learning: bool = False,
     ) -> distributions.Outputs:
         """Means or logits, from the head of each sample's phase."""
-        return heads.apply(params["heads"], self._hidden(params, "actor", features, precision), phase)
+        hidden = self._hidden(params, "actor", features, precision)
+        return heads.apply(params["heads"], hidden, phase, learning=learning)
 
     def critic(
         self, params: Params, features: Features, precision: str = "float32"
     ) -> Float[Array, " batch"]:
-        return heads.linear(params["value"], self._hidden(params, "critic", features, precision))[:, 0]
+        hidden = self._hidden(params, "critic", features, precision)
+        return (hidden @ params["value"]["kernel"] + params["value"]["bias"])[:, 0]
 
     def _hidden(
         self, params: Params, part: str, features: Features, precision: str

@@ -60,7 +60,7 @@ def loss(
     The advantages are already `normalised`. With `shares`, it is a weighted sum over part of a minibatch.
     With `neglect_coef`, it gains that multiple of `distributions.neglect`.
     """
-    outputs = network.actor(params, batch.features, batch.phase, ppo.precision)
+    outputs = network.actor(params, batch.features, batch.phase, ppo.precision, learning=True)
     log_prob, entropy = distributions.log_prob_and_entropy(
         network.space, outputs, params.get("log_std"), batch.mask, batch.action
     )

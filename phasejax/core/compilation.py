@@ -59,6 +59,8 @@ def _cache() -> Iterator[None]:
         "jax_compilation_cache_dir": str(folder),
         "jax_compilation_cache_max_size": CACHE_BYTES,
         "jax_persistent_cache_min_compile_time_secs": LEAST_SECONDS,
+        # XLA writes a GPU's tuning files itself, past the bound, and fails to compile where it cannot.
+        "jax_persistent_cache_enable_xla_caches": "none",
     }
     before = {name: getattr(jax.config, name) for name in settings}
     show = warnings.showwarning

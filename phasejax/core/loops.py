@@ -63,11 +63,15 @@ def scan(step: Callable[[Carry, Tree], tuple[Carry, Tree]], start: Carry, inputs
         nonlocal shapes
         carry, outputs = step(carry, item)
         shapes, leaves = jax.tree.map(jax.typeof, outputs), jax.tree.leaves(outputs)
-        row = jnp.concatenate([_to_words(leaf).ravel() for leaf in leaves if _packs(leaf)])
-        return carry, (row, [leaf for leaf in leaves if not _packs(leaf)])
+        words = [_to_words(leaf).ravel() for leaf in leaves if _packs(leaf)]
+        return carry, (
+            jnp.concatenate(words) if words else None,
+            [leaf for leaf in leaves if not _packs(leaf)],
+        )
 
     carry, (rows, apart) = jax.lax.scan(packing, start, inputs, unroll=UNROLL)
-    columns = list(jax.lax.split(rows, [like.size for like in jax.tree.leaves(shapes) if _packs(like)], 1))
+    sizes = [like.size for like in jax.tree.leaves(shapes) if _packs(like)]
+    columns = list(jax.lax.split(rows, sizes, 1)) if sizes else []
     return carry, jax.tree.map(
         lambda like: _from_words(columns.pop(0), like) if _packs(like) else apart.pop(0), shapes
     )

@@ -86,3 +86,11 @@ def test_mapped_seeds_stop_apart_and_equal_those_trained_alone(accelerator_form)
     assert not np.allclose(*take(mapped.policy.params["value"]["kernel"], slice(2)))
     # The host is asked only whether there is another update, and another epoch.
     assert (traced.count(" while["), traced.count(" cond[")) == (2, 0)
+
+
+@pytest.mark.parametrize("envs", [1, 8192])
+def test_any_number_of_environments_has_an_accelerators_form(envs, monkeypatch):
+    monkeypatch.setattr(devices, "on_cpu", lambda: False)
+    settings = pj.PPO(hidden=(3,), num_envs=envs, rollout_steps=2, minibatch_size=2)
+    train = pj.make_train(pj.envs.PhasePendulum(phases=2), pj.Shared(), steps=2 * envs, ppo=settings)
+    assert jax.eval_shape(train, jax.random.key(0)).metrics["entropy"].shape == (1,)

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -132,13 +134,17 @@ def test_moments_of_a_whole_rollout_match_float64_at_every_step(mean, deviation)
     assert (moments.batches, moments.mean.value) == (600, pytest.approx(means[-1], abs=1e-6 * (1 + mean)))
 
 
+FORMS = [functools.partial(heads.apply, learning=learning) for learning in (False, True)]
+
+
 @pytest.mark.parametrize("phases", [[3], [0, 7], range(8)])
 @pytest.mark.parametrize("size", [5, 100])
 def test_each_sample_gets_its_own_head_and_so_does_its_derivative(phases, size):
     rng = np.random.default_rng(0)
     layers = {"kernel": np.float32(rng.normal(size=(8, 6, 9))), "bias": np.float32(rng.normal(size=(8, 9)))}
     inputs = layers, np.float32(rng.normal(size=(size, 6))), rng.choice(phases, size)
-    assert_same(derivatives(heads.apply, *inputs), derivatives(head_by_head, *inputs), atol=1e-4)
+    for apply in FORMS:
+        assert_same(derivatives(apply, *inputs), derivatives(head_by_head, *inputs), atol=1e-4)
 
 
 def head_by_head(layers, hidden, phase):
