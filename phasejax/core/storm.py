@@ -1,13 +1,19 @@
 """Reads a PRISM, JANI, DRN or UMB file through stormpy, as the edge arrays of a graph."""
 
 import contextlib
+import gzip
 import hashlib
+import io
 import json
+import lzma
+import math
 import operator
 import os
 import re
 import sys
+import tarfile
 import tempfile
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +21,7 @@ from typing import Any
 import charset_normalizer
 import numpy as np
 
-from phasejax.core import checks, edges
+from phasejax.core import checks, edges, paths
 from phasejax.core.binding import Binding
 from phasejax.core.model_files.commands import Alarms, check_type
 from phasejax.core.model_files.condition import Condition
@@ -32,7 +38,7 @@ def read(
     path: str | os.PathLike[str], unsafe: str, constants: Mapping[str, Any], chooser: str
 ) -> tuple[dict[str, Any], Binding]:
     """The arguments of `Graph.from_edges`, and a binding to the file's contents and this reading of them."""
-    path, chooser = Path(path).expanduser(), checks.choice("chooser", chooser, ("agent", "opponent"))
+    path, chooser = paths.local(path), checks.choice("chooser", chooser, ("agent", "opponent"))
     if not isinstance(unsafe, str) or not unsafe.strip():
         raise ValueError(f"unsafe must be a label or a condition on the model's variables, not {unsafe!r}")
     contents = path.read_bytes()
@@ -82,11 +88,26 @@ def _scratch(stormpy: Any) -> Iterator[Path]:
         stormpy.developer.set_log_level(level)
 
 
+def _unpacked(contents: bytes) -> bytes:
+    """Storm writes a compressed DRN file as an archive of one member, under any name."""
+    try:
+        if not tarfile.is_tarfile(io.BytesIO(contents)):
+            return gzip.decompress(contents) if contents.startswith(b"\x1f\x8b") else contents
+        with tarfile.open(fileobj=io.BytesIO(contents)) as archive:
+            members = [file.read() for each in archive if (file := archive.extractfile(each))]
+    except (OSError, EOFError, tarfile.TarError, zlib.error, lzma.LZMAError) as error:
+        raise ValueError(f"the compressed file is damaged: {error}") from None
+    if len(members) != 1:
+        raise ValueError(f"the archive holds {len(members)} files, not one DRN model")
+    return members[0]
+
+
 def _text(contents: bytes) -> str:
-    found = charset_normalizer.from_bytes(contents, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1)
-    if (best := found.best()) is None:
-        raise ValueError("the file is not text in UTF-8, UTF-16 or Windows-1252")
-    return str(best).replace("\r\n", "\n").replace("\r", "\n")
+    # Latin-1 takes any bytes, so comments may be in any encoding that extends ASCII.
+    found = charset_normalizer.from_bytes(
+        contents, cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"], threshold=math.inf
+    )
+    return str(found.best()).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _tidied(drn: str) -> str:
@@ -96,7 +117,7 @@ def _tidied(drn: str) -> str:
     check_type(kind[1].strip())
     if count := re.search(r"^@nr_states\s+(\d+)", drn, re.MULTILINE):
         edges.check_size(states=int(count[1]))
-    drn = re.sub(r' //[^"\n]*', "", drn.replace("\t", " "))
+    drn = re.sub(r'("[^"\n]*")|//(?<=[^/\n]//).*', r"\1", drn.replace("\t", " ").replace("\xa0", " "))
     while " \n" in drn:
         drn = drn.replace(" \n", "\n")
     return drn
@@ -111,7 +132,7 @@ def _listed(
     if constants:
         raise ValueError(f"a {copy.suffix[1:].upper()} file lists its states, so it has no constants to set")
     if copy.suffix == ".drn":
-        copy.write_text(_tidied(_text(contents)), encoding="utf-8")
+        copy.write_text(_tidied(_text(_unpacked(contents))), encoding="utf-8")
         model = stormpy.build_model_from_drn(copy)
     else:
         copy.write_bytes(contents)
@@ -128,8 +149,7 @@ def _explored(
     stormpy: Any, contents: bytes, copy: Path, unsafe: str, constants: dict[str, str]
 ) -> tuple[Any, np.ndarray]:
     with _json_layout():
-        jani = copy.suffix == ".jani"
-        source = JaniModel(contents, constants) if jani else PrismModel(_text(contents), constants)
+        source = (JaniModel if copy.suffix == ".jani" else PrismModel)(_text(contents), constants)
     condition = Condition(unsafe, source.labels, ("init", "deadlock"), source.meaning)
     codes = condition.codes()
 

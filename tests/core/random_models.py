@@ -72,7 +72,7 @@ INFIX = {
     "+": (8, "+", operator.add),
     "-": (8, "-", operator.sub),
     "*": (9, "*", operator.mul),
-    "/": (9, "/", lambda a, b: Fraction(a) / b),
+    "/": (9, "/", lambda a, b: Fraction(a) / b if b else a * math.inf),
     "^": (10, "pow", power),
     "=>": (1, "⇒", lambda state, a, b: either(state, lambda s: not a(s), b)),
     "|": (3, "∨", either),

@@ -82,6 +82,11 @@ TRUE_AT = [
     (0, "!(x = 0 | false => false | x > 0)"),
     (5, "x = 5 <=> x > 0 | true"),
     (0, "x = 0 | 6 / x > 7"),
+    (0, "min(1, 2 / x) = 1 & x < 1"),
+    (0, "max(0, 1 - 3 * (2 / x)) = 0 & 1 / (1 + 2 / x) = 0"),
+    (0, "-1 / x < -99 & !(x / x > 0) & !(x / x <= 0) & x / x != 1"),
+    (0, "max(-7, log(x, 2)) = -7"),
+    (3, "x * 0.1 <= 0.3 & x / 3 = +1 & x > 2.5"),
     (5, "exactlyOneOf(x > 4, x > 9) & func(max, x, 1, 2) = 5"),
 ]
 ONLY_A_TABLE_DECIDES = [
@@ -159,10 +164,13 @@ def test_labels_and_comparisons_bind_as_in_prism(read, unsafe, expected):
     [
         ("[] x=3 -> (x'=x/2);", "line 6: .* x is given a value that is not a whole number"),
         ("[] x=3 -> (x'=x*200);", "line 6: .* x leaves its range, -300 to 300"),
-        ("[] 1/(x-3) > 0 -> true;", "line 6: .* division by zero"),
+        ("[] floor(1/(x-3)) > 0 -> true;", "line 6: .* division by zero"),
+        ("[] min(1, (x-3)/(x-3)) = 1 -> true;", "division by zero"),
+        ("[] x=3 -> 1/(x-3) : true;", "division by zero"),
+        ("[] 2*x^2^3 = 1 -> true;", "add parentheses"),
         ("[] mod(7, x-3) = 0 & x>2 -> true;", "mod.* b = 0"),
         ("[] x=3 & mod(7, -x) = 1 -> true;", "mod.* negative b"),
-        ("[] log(x-3, 2) > 0 & x>2 -> true;", "log has an argument that is not positive"),
+        ("[] log(x-4, 2) > 0 & x>2 -> true;", "log has an argument that is not positive"),
         ("[] x=3 & pow(-x, 0.5) > 0 -> true;", "root of a negative number"),
         ("[] x=9 => x=8 => x=7 -> true;", "add parentheses"),
         ("[] x*3%2 = 1 -> true;", "add parentheses"),
@@ -216,6 +224,25 @@ def test_a_renamed_module_has_its_own_variables_constants_and_formulas(read):
     module m x : [0..A]; [] go -> (x'=x+1); endmodule
     module n = m [x=y, A=B] endmodule"""
     assert read(text, '"deadlock"').num_states == 2 * 4
+
+
+def test_a_formula_that_a_renaming_brings_in_must_have_one_reading(read):
+    text = """dtmc formula f = {}; formula g = {};
+    module m x : [0..2]; [] x=0 & f -> 0.25 : (x'=2) + 0.75 : (x'=1); endmodule
+    module n = m [x=y, {}] endmodule"""
+    assert risk(read(text.format("x<1", "y<1", "f=g"), "y=2")) == 0.25
+    with pytest.raises(ValueError, match="the formula g comes of a renaming"):
+        read(text.format("y=0", "x=1", "y=x, f=g"), "y=2")
+    with pytest.raises(ValueError, match="x is renamed twice"):
+        read(text.format("true", "true", "x=z"), "z=2")
+
+
+@pytest.mark.parametrize("ending", [' // the "wet" one', "// wet", "\xa0"])
+def test_nothing_after_a_label_in_drn_hides_it(read, ending):
+    text = as_drn(
+        "dtmc", {0: [{1: 0.25, 2: 0.75}], 1: [{1: 1}], 2: [{2: 1}], 3: [{3: 1}]}, [0], {"bad": [1, 3]}
+    )
+    assert risk(read(text.replace("1 bad", "1 bad" + ending), "bad", ".drn")) == 0.25
 
 
 def test_a_long_generated_expression_is_read(read):
@@ -276,3 +303,83 @@ def test_arrays_and_levels_of_assignment(read):
     assert risk(read(model(1), "side=2", ".jani")) == 0.25
     with pytest.raises(ValueError, match=r"index .*out of range"):
         read(model(2), "side=2", ".jani")
+
+
+def op(sign, left, right):
+    return {"op": sign, "left": left, "right": right}
+
+
+def array(*elements):
+    return {"op": "av", "elements": list(elements)}
+
+
+def at(exp, *indices):
+    return at({"op": "aa", "exp": exp, "index": indices[0]}, *indices[1:]) if indices else exp
+
+
+def two_steps(variable, *, first=(), values=(), guard=True, last=2, starts=("l",)):
+    """With probability 1/4, `first` leads to a location with `values`. There, `guard` sets side to `last`."""
+    automaton = coin("one", [{"ref": ref, "value": value} for ref, value in first])
+    automaton["edges"][0]["destinations"][0]["location"] = "k"
+    end = {"location": "l", "assignments": [{"ref": "side", "value": last}]}
+    automaton["edges"].append({"location": "k", "guard": {"exp": guard}, "destinations": [end]})
+    automaton["locations"].append(
+        {"name": "k", "transient-values": [{"ref": r, "value": v} for r, v in values]}
+    )
+    return jani(automaton | {"initial-locations": starts}, variables=[variable])
+
+
+def transient(kind, start):
+    return {"name": "t", "type": kind, "transient": True, "initial-value": start}
+
+
+@pytest.mark.parametrize(
+    ("kind", "start", "value", "guard"),
+    [
+        ("bool", False, True, "t"),
+        ("int", 0, 2, op("=", "t", 2)),
+        ("real", 0, op("*", 3, op("+", "side", 0.1)), op("=", "t", 0.3)),
+        ({"kind": "array", "base": "int"}, array(0), array(1, 2), op("=", at("t", 1), 2)),
+    ],
+)
+def test_a_guard_sees_the_transient_values_of_a_location(read, kind, start, value, guard):
+    for starts, expected in ((["l"], 0.25), (["l", "k"], 1)):
+        text = two_steps(transient(kind, start), values=[("t", value)], guard=guard, starts=starts)
+        graph = read(text, "side=2", ".jani")
+        assert (risk(graph), len(graph.initial)) == (expected, len(starts))
+
+
+def test_a_transient_value_that_cannot_be_seen_is_refused(read):
+    with pytest.raises(ValueError, match="t is transient and set only on edges"):
+        read(two_steps(transient("bool", False), first=[("t", True)]), "t", ".jani")
+    with pytest.raises(ValueError, match="JANI resets before a step"):
+        read(two_steps(transient("int", 0), values=[("t", 2)], last="t"), "side=2", ".jani")
+
+
+@pytest.mark.parametrize(
+    ("start", "ref", "value", "last", "beyond"),
+    [
+        (array(0), "q", array(0, 1, 2), [2], [3]),
+        (array(2, 2, 2), "q", array(2), [0], [1]),
+        (
+            array(),
+            "q",
+            {"op": "ite", "if": op("=", "side", 0), "then": array(2), "else": array(0, 0)},
+            [0],
+            [1],
+        ),
+        (array(array(0), array(0, 0)), at("q", op("+", "side", 1), 1), 2, [1, 1], [0, 1]),
+        (array(array(0), array(0)), at("q", "side"), array(1, 2), [0, 1], [1, 1]),
+    ],
+)
+def test_an_array_has_the_length_that_it_was_last_given(read, start, ref, value, last, beyond):
+    kind = "int"
+    for _ in last:
+        kind = {"kind": "array", "base": kind}
+    variable = {"name": "q", "type": kind, "initial-value": start}
+    within, outside = (
+        two_steps(variable, first=[(ref, value)], last=at("q", *each)) for each in (last, beyond)
+    )
+    assert risk(read(within, "side=2", ".jani")) == 0.25
+    with pytest.raises(ValueError, match="index is out of range"):
+        read(outside, "side=2", ".jani")

@@ -1,4 +1,6 @@
+import gzip
 import json
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -94,11 +96,23 @@ def test_a_file_reads_the_same_however_it_was_saved(model, suffix):
     saved += [text.replace("\n", end).encode() for end in ("\r\n", "\r", " \t\n")]
     if suffix != ".jani":
         saved.append(text.replace("\n", " // wet, à peu près\n").encode("cp1252"))
+        saved.append(f"// モデル、\n{text}".encode("shift_jis"))
+    if suffix == ".drn":
+        with tarfile.open(archive := path.with_suffix(".tgz"), "w:gz") as file:
+            file.add(path, "model.drn")
+        saved += [archive.read_bytes(), gzip.compress(text.encode())]
     for contents in saved:
         path.write_bytes(contents)
         graph = Graph.from_storm(path, unsafe="wet")
         for name in ("row_start", "successor", "probability", "unsafe"):
             np.testing.assert_array_equal(getattr(graph, name), getattr(clean, name))
+
+
+def test_a_path_may_start_at_home_but_is_no_url(model, monkeypatch):
+    monkeypatch.setenv("HOME", str(model.parent))
+    assert Graph.from_storm("~/bridge.prism", unsafe="wet", constants={"p": 0.1}).num_states == 3
+    with pytest.raises(ValueError, match="is a URL"):
+        Graph.from_storm(model.as_uri(), unsafe="wet")
 
 
 def test_a_graph_keeps_the_hash_that_saved_certificates_have(model):

@@ -1,72 +1,55 @@
 """Reads a model in the JANI format, and writes it out again for Storm with every variable global."""
 
 import collections
-import dataclasses
+import contextlib
+import itertools
 import json
-import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from typing import Any
 
-from phasejax.core.model_files import commands, syntax, terms
-from phasejax.core.model_files.commands import Alarms, Assignment, Constants, placed
-from phasejax.core.model_files.operators import ONE, ZERO, make, required, whole
+from phasejax.core.model_files import commands, jani_values, syntax, terms
+from phasejax.core.model_files.commands import Alarms, Constants, placed
+from phasejax.core.model_files.jani_values import IN_STEP, Array, Json, Scope, Transient, Value, term
+from phasejax.core.model_files.operators import make, required
 from phasejax.core.model_files.syntax import Tree
 from phasejax.core.model_files.terms import Term, constant
 
 _SIGNS = {"&": "∧", "|": "∨", "!": "¬", "!=": "≠", "<=": "≤", ">=": "≥"}
-_BINARY = {"∧": "&", "∨": "|", "⇒": "=>", "≠": "!=", "≤": "<=", "≥": ">=", "%": "mod"} | {
-    name: name for name in ("=", "<", ">", "+", "-", "*", "/", "pow", "log", "min", "max")
-}
-_UNARY = {"¬": "!", "floor": "floor", "ceil": "ceil", "sin": "sin", "cos": "cos"}
 _KINDS = {"int": int, "real": float, "bool": bool}
-
-Json = dict[str, Any]
-Value = Any
-"""A term, or a list of values for an array."""
-Scope = collections.ChainMap[Any, Any]
-"""Values by name, and functions with their scopes by ("call", name)."""
 
 
 class JaniModel:
-    def __init__(self, contents: bytes, given: Mapping[str, str]) -> None:
+    def __init__(self, text: str, given: Mapping[str, str]) -> None:
         try:
-            self._model = model = json.loads(contents, parse_float=syntax.number)
+            self._model = model = json.loads(text, parse_float=syntax.number)
         except ValueError as error:
             raise ValueError(f"the file is not valid JSON: {error}") from None
         commands.check_type(model["type"])
+        if "automaton" in model["system"]:
+            syncs = [{"synchronise": [a["name"]], "result": a["name"]} for a in model.get("actions", [])]
+            model["system"] = {"elements": [model["system"]], "syncs": syncs}
         declared = model.get("constants", [])
         self.constants = Constants(given, [each["name"] for each in declared if "value" not in each])
-        self._variables: list[Json] = []
-        self._transient: dict[Term, str] = {}
-        self._named: dict[str, list[Value]] = collections.defaultdict(list)
-        self._scope = self._with_functions(collections.ChainMap(), model)
+        constants = _with_functions(collections.ChainMap(), model)
         for each in declared:
             with placed(f"the constant {each['name']}"):
-                value = _value(each["value"], self._scope) if "value" in each else None
-            if not isinstance(value, list):
+                value = jani_values.value(each["value"], constants) if "value" in each else None
+            if not isinstance(value, Array):
                 value = self.constants.term(each["name"], _kind(each["type"]), value)
-            self._scope[each["name"]] = value
-        self._declare(model, self._scope)
-        by_name = {each["name"]: each for each in model["automata"]}
-        self._automata = []
-        for element in model["system"]["elements"]:
-            automaton = by_name[element["automaton"]]
-            scope = self._with_functions(self._scope.new_child(), automaton)
-            for name, value in self._declare(automaton, scope).items():
-                self._named[name].append(value)
-                self._named[f"{automaton['name']}.{name}"].append(value)
-            self._automata.append((automaton, scope))
-        self._locations = [
-            [self._location(each, scope) for each in automaton["locations"]]
-            for automaton, scope in self._automata
-        ]
-        ends = [end for each in model["automata"] for edge in each["edges"] for end in edge["destinations"]]
-        self._last_level = max(
-            [a.get("index", 0) for end in ends for a in end.get("assignments", [])], default=0
-        )
-        self.labels = {name for term, name in self._transient.items() if term.kind is bool}
+            constants[each["name"]] = value
+        self._lengths: dict[int, list[set[int]]] = {}
+        self._declare_all(constants.copy())
+        while self._lengths and self._arrays_grow():
+            self._declare_all(constants.copy())
+        self._read_locations()
+        self._last_level = max([each.get("index", 0) for each, _ in self._assignments("edges")], default=0)
+        self.labels = {
+            name
+            for name, each in self._transient
+            if isinstance(each.in_step, Term) and each.in_step.kind is bool
+        }
 
     def meaning(self, word: Tree) -> Term:
         name = word[1] if isinstance(word, tuple) else word
@@ -77,7 +60,9 @@ class JaniModel:
             )
         if not found:
             raise ValueError(f"{name!r} is not a variable or a constant")
-        return _scalar(found[0])
+        if isinstance(only := found[0], Transient) and only.on_edges and not only.automata:
+            raise ValueError(f"{name} is transient and set only on edges, so no state shows it")
+        return term(name, collections.ChainMap({name: only}))
 
     def restated(self, conditions: list[Tree], alarms: Alarms) -> str:
         """The model, with a property for each condition; of two, also "the second until the first"."""
@@ -90,17 +75,23 @@ class JaniModel:
             ]
             if any(a["ref"] == alarm for e in edges for d in e["destinations"] for a in d["assignments"]):
                 variables.append({"name": alarm, "type": "int", "initial-value": 0})
+            locations = [{"name": each["name"]} for each in automaton["locations"]]
             automata.append(
-                {"name": f"automaton{index}", "locations": self._locations[index], "edges": edges}
+                {"name": f"automaton{index}", "locations": locations, "edges": edges}
                 | {"initial-locations": automaton["initial-locations"]}
             )
         with placed("restrict-initial"):
             restrictions = [
-                _term(owner["restrict-initial"]["exp"], scope)
+                term(owner["restrict-initial"]["exp"], scope)
                 for owner, scope in ((model, self._scope), *self._automata)
                 if "restrict-initial" in owner
             ]
             initial = commands.initial_states(make("&", constant(True), *restrictions))
+        for index in sorted({index for _, each in self._transient if each.read for index in each.automata}):
+            if len(automata[index]["locations"]) > 1:
+                variable, start = _track_location(automata[index], f"at{index}")
+                variables.append(variable)
+                initial = terms.joined("&", initial, start)
         elements = [
             each | {"automaton": a["name"]}
             for each, a in zip(model["system"]["elements"], automata, strict=True)
@@ -131,62 +122,149 @@ class JaniModel:
             ensure_ascii=False,
         )
 
-    def _with_functions(self, scope: Scope, owner: Json) -> Scope:
-        scope.update({("call", each["name"]): (each, scope) for each in owner.get("functions", [])})
-        return scope
+    def _declare_all(self, constants: Scope) -> None:
+        self._variables: list[Json] = []
+        self._transient: list[tuple[str, Transient]] = []
+        self._transient_starts: dict[Tree, Term] = {}
+        self._named: dict[str, list[Value]] = collections.defaultdict(list)
+        self._scope = _with_functions(constants, self._model)
+        self._declare(self._model, self._scope)
+        by_name = {each["name"]: each for each in self._model["automata"]}
+        self._automata: list[tuple[Json, Scope]] = []
+        for element in self._model["system"]["elements"]:
+            automaton = by_name[element["automaton"]]
+            scope = _with_functions(self._scope.new_child(), automaton)
+            for name in self._declare(automaton, scope):
+                self._named[name].append(scope[name])
+                self._named[f"{automaton['name']}.{name}"].append(scope[name])
+            self._automata.append((automaton, scope))
 
-    def _declare(self, owner: Json, scope: Scope) -> dict[str, Value]:
-        found: dict[str, Value] = {}
+    def _declare(self, owner: Json, scope: Scope) -> list[str]:
         for variable in owner.get("variables", []):
-            name, transient = variable["name"], variable.get("transient", False)
-            if name in scope.maps[0]:
+            if (name := variable["name"]) in scope.maps[0]:
                 raise ValueError(f"{name} is declared twice")
-            alias = f"v{len(self._variables)}_{re.sub('[^0-9A-Za-z]', '_', name)}"
             with placed(f"the variable {name}"):
-                start = _value(variable["initial-value"], scope) if "initial-value" in variable else None
-                value, kind, initial = _declared(alias, name, variable["type"], start, scope)
-            if transient and kind == "bool":
-                value.code = self._flag(initial)
-            else:
-                written = {"name": alias, "type": kind, "transient": transient}
-                self._variables.append(written | ({} if initial is None else {"initial-value": initial}))
-            if transient and isinstance(value, Term):
-                self._transient[value] = name
-            scope[name] = found[name] = value
-        return found
+                scope[name] = self._variable(variable, scope)
+            if variable.get("transient"):
+                scope[name] = Transient(scope[name])
+                self._transient.append((name, scope[name]))
+        return [variable["name"] for variable in owner.get("variables", [])]
 
-    def _flag(self, initial: bool) -> Tree:
-        """A transient truth value, kept as 0 or 1. Storm takes a Boolean one for a label, and no operand."""
-        name = f"flag{len(self._variables)}"
-        self._variables.append(
-            {"name": name, "type": "int", "transient": True, "initial-value": int(initial)}
-        )
-        return ("=", name, 1)
+    def _variable(self, variable: Json, scope: Scope) -> Value:
+        """An array has room for its greatest length, and a length that varies is a variable of its own."""
+        name, base, depth = variable["name"], variable["type"], 0
+        alias = f"v{len(self._variables)}_{re.sub('[^0-9A-Za-z]', '_', name)}"
+        while isinstance(base, dict) and base["kind"] == "array":
+            base, depth = base["base"], depth + 1
+        start = jani_values.value(variable["initial-value"], scope) if "initial-value" in variable else None
+        lengths = self._lengths.setdefault(id(variable), [set() for _ in range(depth)]) if depth else []
+        jani_values.note_lengths(lengths, start or Array([], constant(0)))
+        sizes = [max(each | {1}) for each in lengths]
+        kind, ends = _kind(base), {}
+        if kind is int and isinstance(base, dict):
+            ends = {key: term(base[key], scope) for key in ("lower-bound", "upper-bound") if key in base}
+        stores: dict[str, tuple[Any, list[int]]] = {}
 
-    def _location(self, location: Json, scope: Scope) -> Json:
-        values = []
-        with placed(f"the location {location['name']}"):
-            for each in location.get("transient-values", []):
-                for name, target, value, _ in _assignments(each, scope):
-                    value = commands.in_range(commands.typed(value, target.kind, name), target, name)
-                    values.append(_stored(target.code, value.code))
-                    if value.fault is not False:  # It matters only where the variable is read.
-                        values.append(_stored(flag := self._flag(False), value.fault))
-                        target.fault = terms.joined("|", target.fault, flag)
-                        target.reasons |= value.reasons
-        return {"name": location["name"], "transient-values": values}
+        def part(path: tuple[int, ...]) -> Value:
+            if (level := len(path)) == depth:
+                if not ends:
+                    stores[alias] = "real" if kind is float else kind.__name__, sizes
+                    return terms.variable(_cell(alias, path), kind)
+                cell = commands.bounded(
+                    _cell(alias, path), name, *map(ends.get, ("lower-bound", "upper-bound"))
+                )
+                stores[alias] = _bounded(cell.low, cell.high, *ends), sizes
+                return cell
+            length = constant(sizes[level])
+            if lengths[level] != {sizes[level]}:
+                length = terms.variable(_cell(f"length{level}_{alias}", path), int, 0, sizes[level])
+                stores[f"length{level}_{alias}"] = _bounded(0, sizes[level]), sizes[:level]
+            return Array([part((*path, index)) for index in range(sizes[level])], length, lengths[level:])
+
+        value, transient = part(()), variable.get("transient", False)
+        starts = {t.code: commands.initial_value(v, t, name) for t, v in jani_values.paired(value, start)}
+        if transient:
+            self._transient_starts |= {code: constant(each) for code, each in starts.items()}
+        for store, (written, shape) in stores.items():
+            for _ in shape:
+                written = {"kind": "array", "base": written}
+            self._variables.append({"name": store, "type": written, "transient": transient})
+            if start is not None or depth or transient:
+                self._variables[-1]["initial-value"] = _filled(store, shape, starts)
+        return value
+
+    def _assignments(self, part: str) -> Iterator[tuple[Json, Scope]]:
+        """Of all "edges" or of all "locations"."""
+        for automaton, scope in self._automata:
+            for item in automaton[part]:
+                for owner in (item, *item.get("destinations", [])):
+                    for each in owner.get("assignments" if part == "edges" else "transient-values", []):
+                        yield each, scope
+
+    def _arrays_grow(self) -> bool:
+        before = sum(map(len, itertools.chain(*self._lengths.values())))
+        for each, scope in itertools.chain(self._assignments("edges"), self._assignments("locations")):
+            stepping = scope.new_child({IN_STEP: True})
+            with contextlib.suppress(ValueError):  # It is raised again, with its place.
+                if isinstance(target := jani_values.reference(each["ref"], stepping)[1], Array):
+                    jani_values.note_lengths(target.lengths, jani_values.value(each["value"], stepping))
+        return sum(map(len, itertools.chain(*self._lengths.values()))) > before
+
+    def _read_locations(self) -> None:
+        """Storm's guards do not see the values of a location, so each becomes a term of the location."""
+        values = dict(self._transient_starts)
+        settled: dict[Tree, Term] = {}
+        for index, (automaton, scope) in enumerate(self._automata):
+            count = len(automaton["locations"])
+            given: dict[tuple[str, Tree], list[Value]] = collections.defaultdict(([None] * count).copy)
+            for number, location in enumerate(automaton["locations"]):
+                with placed(f"the location {location['name']}"):
+                    for each in location.get("transient-values", []):
+                        for name, target, new, _ in jani_values.assignments(each, scope):
+                            if target.code not in values:
+                                raise ValueError(f"{name} is not transient, or its index is not a constant")
+                            value = commands.typed(new, target.kind, name)
+                            given[name, target.code][number] = commands.in_range(value, target, name)
+                            scope[name].automata.add(index)
+            at = terms.variable(f"at{index}", int, 0, count - 1)
+            for (name, code), row in given.items():
+                here = jani_values.element([constant(each is not None) for each in row], at)
+                value = jani_values.element([each or values[code] for each in row], at)
+                if code in settled:
+                    agreed = make("=>", make("&", settled[code], here), make("=", value, values[code]))
+                    value = required(value, agreed, f"two locations give {name} different values")
+                values[code], settled[code] = value, make("|", here, settled.get(code, constant(False)))
+        for assignment, scope in self._assignments("edges"):
+            ref = assignment["ref"]
+            while not isinstance(ref, str):
+                ref = ref["exp"]
+            if isinstance(found := scope.get(ref), Transient):
+                found.on_edges = True
+
+        def unchanged(part: Term) -> Term:
+            start = self._transient_starts[part.code]
+            reason = "an assignment reads a location's transient value, which JANI resets before a step"
+            return required(start, make("=", start, values[part.code]), reason)
+
+        for _, each in self._transient:
+            each.in_state, each.read = jani_values.mapped(each.in_step, lambda part: values[part.code]), False
+            if not each.on_edges:
+                each.in_step = jani_values.mapped(each.in_step, unchanged)
 
     def _edge(self, place: str, edge: Json, scope: Scope, alarms: Alarms, alarm: str) -> Json:
         if "rate" in edge:
             raise ValueError(f"{place} has a rate, which a DTMC or an MDP cannot have")
         with placed(place):
-            branches = []
+            branches, stepping = [], scope.new_child({IN_STEP: True})
             for destination in edge["destinations"]:
-                made = [a for given in destination.get("assignments", []) for a in _assignments(given, scope)]
+                given = edge.get("assignments", []) + destination.get("assignments", [])
+                made = [a for each in given for a in jani_values.assignments(each, stepping)]
                 # A transient value that no later level can read is a reward.
-                made = [a for a in made if a.target not in self._transient or a.level < self._last_level]
-                branches.append((_term(destination.get("probability", {"exp": 1})["exp"], scope), made))
-            enabled = _term(edge.get("guard", {"exp": True})["exp"], scope)
+                made = [
+                    a for a in made if not isinstance(scope[a.name], Transient) or a.level < self._last_level
+                ]
+                branches.append((term(destination.get("probability", {"exp": 1})["exp"], scope), made))
+            enabled = term(edge.get("guard", {"exp": True})["exp"], scope)
             guard, done = alarms.command(place, enabled, branches)
         destinations = []
         for destination, (_, made), branch in zip(edge["destinations"], branches, done, strict=True):
@@ -196,17 +274,38 @@ class JaniModel:
                 {
                     "location": destination["location"],
                     "probability": {"exp": _json(branch.probability)},
-                    "assignments": [_stored(ref, code) | {"index": level} for ref, code, level in triples],
+                    "assignments": [
+                        {"ref": _json(ref), "value": _json(code), "index": level}
+                        for ref, code, level in triples
+                    ],
                 }
             )
         kept = {key: edge[key] for key in ("location", "action") if key in edge}
         return kept | {"guard": {"exp": _json(guard)}, "destinations": destinations}
 
 
-def _stored(target: Tree, value: Tree) -> Json:
-    if isinstance(target, tuple) and target[0] == "=":
-        target, value = target[1], terms.chosen(value, 1, 0)
-    return {"ref": _json(target), "value": _json(value)}
+def _track_location(automaton: Json, name: str) -> tuple[Json, Tree]:
+    """Keeps its location's number in a variable. Gives the declaration, and a condition on the start."""
+    numbers = {each["name"]: number for number, each in enumerate(automaton["locations"])}
+    first, *others = starts = automaton["initial-locations"]
+    for edge in automaton["edges"]:
+        for destination in edge["destinations"]:
+            destination["assignments"].append({"ref": name, "value": numbers[destination["location"]]})
+        if others:  # Storm would pair each initial location with each initial number, so only numbers remain.
+            here = _json(("=", name, numbers[edge["location"]]))
+            edge["guard"]["exp"] = {"op": "∧", "left": here, "right": edge["guard"]["exp"]}
+            for each in (edge, *edge["destinations"]):
+                each["location"] = first
+    automaton["initial-locations"] = [first]
+    variable = {"name": name, "type": _bounded(0, len(numbers) - 1)}
+    if others:
+        return variable, ("|", *[("=", name, numbers[each]) for each in starts])
+    return variable | {"initial-value": numbers[first]}, True
+
+
+def _with_functions(scope: Scope, owner: Json) -> Scope:
+    scope.update({("call", each["name"]): (each, scope) for each in owner.get("functions", [])})
+    return scope
 
 
 def _kind(declared: Any) -> type:
@@ -216,146 +315,19 @@ def _kind(declared: Any) -> type:
     return _KINDS[name]
 
 
-def _declared(code: Tree, name: str, declared: Any, start: Value, scope: Scope) -> tuple[Value, Any, Any]:
-    """A variable's value in expressions, and its type and initial value for Storm."""
-    if isinstance(declared, dict) and declared["kind"] == "array":
-        if not isinstance(start, list) or not start:
-            raise ValueError("an array needs an initial value, which gives its length")
-        parts = [
-            _declared(("aa", code, i), name, declared["base"], each, scope) for i, each in enumerate(start)
-        ]
-        values, kinds, initials = map(list, zip(*parts, strict=True))
-        return values, {"kind": "array", "base": kinds[0]}, {"op": "av", "elements": initials}
-    kind = _kind(declared)
-    term, written = terms.variable(code, kind), "real" if kind is float else declared
-    if kind is int and isinstance(declared, dict):
-        ends = {key: _term(declared[key], scope) for key in ("lower-bound", "upper-bound") if key in declared}
-        term = commands.bounded(code, name, ends.get("lower-bound"), ends.get("upper-bound"))
-        bounds = {"lower-bound": term.low, "upper-bound": term.high}
-        written = {"kind": "bounded", "base": "int"} | {key: bounds[key] for key in ends}
-    return term, written, None if start is None else _json(commands.initial_value(_scalar(start), term, name))
+def _bounded(low: float, high: float, *kept: str) -> Json:
+    bounds = {"lower-bound": low, "upper-bound": high}
+    return {"kind": "bounded", "base": "int"} | {key: bounds[key] for key in kept or bounds}
 
 
-def _assignments(given: Json, scope: Scope) -> list[Assignment]:
-    def reference(ref: Any) -> tuple[str, Value, Term]:
-        """The variable's name, the part of it that is meant, and a condition on the indices."""
-        if isinstance(ref, str):
-            return ref, _value(ref, scope), constant(True)
-        name, array, valid = reference(ref["exp"])
-        index = whole(_term(ref["index"], scope), "an index")
-        return name, _pointed(array[0], index.code, _depth(ref)), make("&", valid, _inside(index, array))
-
-    def paired(target: Value, value: Value) -> list[Assignment]:
-        if not isinstance(target, list):
-            if target.operator != "variable":
-                raise ValueError(f"{name} is not a variable")
-            value = required(_scalar(value), valid, f"an index of {name} is out of range")
-            return [Assignment(name, target, value, int(given.get("index", 0)))]
-        if not isinstance(value, list) or len(value) != len(target):
-            raise ValueError(f"the array {name} changes its length, which is not supported")
-        return [each for pair in zip(target, value, strict=True) for each in paired(*pair)]
-
-    name, target, valid = reference(given["ref"])
-    return paired(target, _value(given["value"], scope))
+def _cell(code: Tree, path: tuple[int, ...]) -> Tree:
+    return ("aa", _cell(code, path[:-1]), path[-1]) if path else code
 
 
-def _depth(ref: Any) -> int:
-    return 0 if isinstance(ref, str) else 1 + _depth(ref["exp"])
-
-
-def _pointed(value: Value, index: Tree, depth: int) -> Value:
-    """The elements in `value`, with `index` in the place of their index number `depth`, counted from 1."""
-
-    def moved(code: Tree) -> tuple[Tree, int]:
-        if isinstance(code, str):
-            return code, 0
-        array, outer = moved(code[1])
-        return ("aa", array, index if outer + 1 == depth else code[2]), outer + 1
-
-    if isinstance(value, list):
-        return [_pointed(each, index, depth) for each in value]
-    return dataclasses.replace(value, code=moved(value.code)[0])
-
-
-def _inside(index: Term, array: list[Value]) -> Term:
-    return make("&", make(">=", index, ZERO), make("<", index, constant(len(array))))
-
-
-def _scalar(value: Value) -> Term:
-    if not isinstance(value, Term):
-        raise ValueError("expected a number or a condition, but found an array")
-    return value
-
-
-def _term(expression: Any, scope: Scope) -> Term:
-    return _scalar(_value(expression, scope))
-
-
-def _value(expression: Any, scope: Scope) -> Value:
-    if isinstance(expression, int | Fraction):
-        return constant(expression)
-    if isinstance(expression, str):
-        if expression not in scope:
-            raise ValueError(f"{expression!r} is not a variable or a constant")
-        return scope[expression]
-    if not isinstance(expression, dict):
-        raise ValueError(f"{json.dumps(expression, default=float)} is not an expression")
-    if "constant" in expression:
-        return constant({"e": math.e, "π": math.pi}[expression["constant"]])
-    operator = expression.get("op", "sampling from a distribution")
-    if operator in _BINARY:
-        return make(_BINARY[operator], _term(expression["left"], scope), _term(expression["right"], scope))
-    if operator in _UNARY:
-        return make(_UNARY[operator], _term(expression["exp"], scope))
-    if operator in ("abs", "sgn", "trc"):
-        term = _term(expression["exp"], scope)
-        negative = make("<", term, ZERO)
-        if operator == "sgn":
-            return make("ite", negative, constant(-1), make("ite", make(">", term, ZERO), ONE, ZERO))
-        if operator == "trc":
-            return make("ite", negative, make("ceil", term), make("floor", term))
-        return make("max", term, make("-", ZERO, term))
-    if operator == "ite":
-        return _chosen(
-            _term(expression["if"], scope), *[_value(expression[k], scope) for k in ("then", "else")]
-        )
-    if operator == "call":
-        function, home = scope["call", expression["function"]]
-        names, values = [each["name"] for each in function["parameters"]], expression["args"]
-        bound = {name: _value(value, scope) for name, value in zip(names, values, strict=True)}
-        return _value(function["body"], home.new_child(bound))
-    if operator == "av":
-        return [_value(each, scope) for each in expression["elements"]]
-    if operator == "ac":
-        length = commands.fixed(whole(_term(expression["length"], scope), "a length"), "an array's length")
-        return [
-            _value(expression["exp"], scope.new_child({expression["var"]: constant(i)}))
-            for i in range(length)
-        ]
-    if operator == "aa":
-        array, index = _value(expression["exp"], scope), whole(_term(expression["index"], scope), "an index")
-        return _checked(_element(array, index, 0), _inside(index, array))
-    raise ValueError(f"the operator {operator} is not supported")
-
-
-def _chosen(condition: Term, then: Value, otherwise: Value) -> Value:
-    if isinstance(then, list):
-        return [_chosen(condition, *pair) for pair in zip(then, otherwise, strict=True)]
-    return make("ite", condition, then, _scalar(otherwise))
-
-
-def _element(array: list[Value], index: Term, first: int) -> Value:
-    if len(array) == 1:
-        return array[0]
-    half = len(array) // 2
-    below = make("<", index, constant(first + half))
-    return _chosen(below, _element(array[:half], index, first), _element(array[half:], index, first + half))
-
-
-def _checked(value: Value, inside: Term) -> Value:
-    if isinstance(value, list):
-        return [_checked(each, inside) for each in value]
-    return required(value, inside, "an array's index is out of range")
+def _filled(code: Tree, shape: list[int], values: dict[Tree, Any]) -> Any:
+    if not shape:
+        return _json(values[code])
+    return {"op": "av", "elements": [_filled(("aa", code, i), shape[1:], values) for i in range(shape[0])]}
 
 
 def _json(code: Tree) -> Any:

@@ -38,6 +38,56 @@ def resolved(tree: Tree, meaning: Callable[[Tree], Term]) -> Term:
 
 
 def make(operator: str, *operands: Term) -> Term:
+    term = _finite(operator, *operands)
+    if operator == "ite" and operands[0].value is not None:
+        return term
+    for side, operand in enumerate(operands):
+        if operand.pole:
+            term = _at_pole(term, operator, operands, side, *operand.pole)
+    return term
+
+
+def _at_pole(
+    term: Term, operator: str, operands: tuple[Term, ...], side: int, where: Term, sign: Term
+) -> Term:
+    """`term`, also where one operand is infinite or NaN. PRISM follows IEEE 754, so min(1, 2/0) is 1."""
+    if operator == "ite":
+        taken = operands[0] if side == 1 else make("!", operands[0])
+        return _with_pole(term, make("&", taken, where), sign)
+    if operator not in ("+", "-", "*", "/", "min", "max", *exact.RELATIONS):
+        return term
+    other = dataclasses.replace(operands[1 - side], pole=None)
+    if other.fault is not False:
+        where = make("&", where, make("=", other, other))
+    if operator in ("=", "!="):
+        return _finite("ite", where, constant(operator == "!="), term)
+    if operator in exact.RELATIONS:
+        return _finite("ite", where, make(operator[0], *((ZERO, sign) if side else (sign, ZERO))), term)
+    if operator in ("min", "max"):
+        # Tools differ on NaN here, so it stays a fault.
+        lost, kept = (
+            make("&", where, make(way, sign, ZERO)) for way in ("><" if operator == "min" else "<>")
+        )
+        return _with_pole(dataclasses.replace(_finite("ite", lost, other, term), pole=term.pole), kept, sign)
+    if operator == "/" and side:
+        vanishes = make("&", where, make("!=", sign, ZERO))
+        return dataclasses.replace(_finite("ite", vanishes, ZERO, term), pole=None)
+    if operator == "/":
+        where = make("&", where, make("!=", other, ZERO))
+    if operator in ("*", "/"):
+        sign = make("*", sign, other)
+    return _with_pole(term, where, make("-", ZERO, sign) if operator == "-" and side else sign)
+
+
+def _with_pole(term: Term, where: Term, sign: Term) -> Term:
+    if where.value is False or term.fault is False:
+        return term
+    if term.pole:
+        where, sign = make("|", term.pole[0], where), make("ite", term.pole[0], term.pole[1], sign)
+    return dataclasses.replace(term, pole=(where, sign))
+
+
+def _finite(operator: str, *operands: Term) -> Term:
     first, last = operands[0], operands[-1]
     if operator == "ite":
         return _opaque(_choice(truth(first), operands[1], last))
@@ -67,8 +117,17 @@ def make(operator: str, *operands: Term) -> Term:
         return calculated(operator, *operands)
     condition, reason = _domain(operator, first, last)
     if condition.code is False:
-        return undefined(float, condition.reasons | {reason})
-    return required(calculated(operator, first, last), condition, reason)
+        term = undefined(float, condition.reasons | {reason})
+    else:
+        term = required(calculated(operator, first, last), condition, reason)
+    if term.fault is False or first.pole or last.pole:
+        return term
+    # A zero that comes of a negative factor has a sign in some tools.
+    if operator == "/" and (last.low >= 0 or (last.kind is int and last.operator in ("variable", "+", "-"))):
+        return _with_pole(term, make("=", last, ZERO), first)
+    if operator == "log":
+        return _with_pole(term, make("&", make("=", first, ZERO), make(">", last, ONE)), constant(-1))
+    return term
 
 
 def truth(term: Term) -> Term:
@@ -101,7 +160,7 @@ def required(term: Term, condition: Term, reason: str) -> Term:
     if fault is True:
         return undefined(term.kind, reasons)
     term = dataclasses.replace(term, operator="require", operands=(term, condition, reason), value=None)
-    term.fault, term.reasons = fault, reasons
+    term.fault, term.reasons, term.pole = fault, reasons, None
     return _opaque(term)
 
 
@@ -169,6 +228,8 @@ def _choice(condition: Term, then: Term, otherwise: Term) -> Term:
 
 
 def _comparison(operator: str, left: Term, right: Term) -> Term:
+    if left.kind is int and isinstance(right.value, Fraction) and operator not in ("=", "!="):
+        right = constant((math.ceil if operator in ("<", ">=") else math.floor)(right.value))
     term = combined(operator, bool, left, right)
     if not term.operands:
         return term

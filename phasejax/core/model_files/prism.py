@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from phasejax.core.model_files import commands, terms
 from phasejax.core.model_files.commands import Alarms, Assignment, Constants, placed
-from phasejax.core.model_files.operators import resolved, truth
+from phasejax.core.model_files.operators import make, required, resolved, truth
 from phasejax.core.model_files.syntax import Tree, Words
 from phasejax.core.model_files.terms import Term
 
@@ -82,6 +82,11 @@ class PrismModel:
     def meaning(self, word: Tree, module: _Module | None = None) -> Term:
         """A module's renaming reaches into formulas, but not into constants."""
         module = module or self._globals
+        if (new := module.renaming.get(word)) in self._formulas and word in self._declared:
+            # PRISM refuses to rename a formula, and Storm goes on to rename what is in the new one.
+            plain, renamed = self.meaning(new), self._term(self._formulas[new], module)
+            reason = f"the formula {new} comes of a renaming, and it is unclear if its own names are renamed"
+            return required(plain, make("=", plain, renamed), reason) if plain.code != renamed.code else plain
         if isinstance(word, tuple):
             if word[1] not in self.labels:
                 raise ValueError(f"unknown label {word[1]!r}")
@@ -216,8 +221,9 @@ class PrismModel:
             self._initial = words.expression()
             words.expect("endinit")
         elif words.accept("rewards"):
-            while words.take() != "endrewards":
-                pass
+            while words.peek() not in ("endrewards", "module", "label"):
+                words.take()
+            words.expect("endrewards")
         elif words.peek() == "system":
             raise ValueError("Storm cannot build a system ... endsystem composition")
         else:
@@ -233,7 +239,8 @@ class PrismModel:
             module.base = words.name()
             words.expect("[")
             while not module.renaming or words.accept(","):
-                old = words.name()
+                if (old := words.name()) in module.renaming:
+                    raise ValueError(f"{old} is renamed twice")
                 words.expect("=")
                 module.renaming[old] = words.name()
             words.expect("]", "endmodule")

@@ -9,7 +9,7 @@ Tree = Any
 """A number, a truth value, a name, or a tuple of an operator and its operands."""
 
 _WORD = re.compile(
-    r"""//.*|"[^"\n]*"|(?:\d*\.\d+|\d+)(?:[eE][-+]?\d+)?|[^\W\d]\w*(?:\.[^\W\d]\w*)?"""
+    r"""//.*|"[^"\n]*"|(?:\d*\.\d+|\d+(?:\.(?!\.))?)(?:[eE][-+]?\d+)?|[^\W\d]\w*(?:\.[^\W\d]\w*)?"""
     r"|<=>|=>|->|<=|>=|!=|\.\.|\S"
 )
 _LEVELS = ("?", "=>", "<=>", "|", "&", "= !=", "< <= > >=", "+ -", "* /", "^ %")
@@ -84,9 +84,7 @@ class Words:
             elif operator == "=>":
                 left = _implication(self._chain(left, operator))
             elif operator in ("^", "%"):
-                left = ("pow" if operator == "^" else "mod", left, self._operand())
-                if self.peek() in ("^", "%"):
-                    raise ValueError(f"a {operator} b {self.peek()} c is ambiguous; add parentheses")
+                left = ("pow" if operator == "^" else "mod", left, self._last_operand(operator))
             elif operator in ("*", "/"):
                 left = self._product(operator, left)
             else:
@@ -102,21 +100,27 @@ class Words:
     def _product(self, operator: str, left: Tree) -> Tree:
         right = self._operand()
         if self.accept("^"):
-            return (operator, left, ("pow", right, self._operand()))
+            return (operator, left, ("pow", right, self._last_operand("^")))
         if not self.accept("%"):
             return (operator, left, right)
-        divisor = self._operand()  # Storm binds % more tightly than *, and other languages do not.
+        divisor = self._last_operand("%")  # Storm binds % more tightly than *, and other languages do not.
         readings = (operator, left, ("mod", right, divisor)), ("mod", (operator, left, right), divisor)
         return ("either", *readings, f"a {operator} b % c")
+
+    def _last_operand(self, operator: str) -> Tree:
+        operand = self._operand()
+        if self.peek() in ("^", "%"):
+            raise ValueError(f"a {operator} b {self.peek()} c is ambiguous; add parentheses")
+        return operand
 
     def _operand(self) -> Tree:
         word = self.peek()
         if word.isdecimal():
             return int(self.take())
-        if word in ("-", "!", "("):
+        if word in ("+", "-", "!", "("):
             self._at += 1
-            if word == "-":
-                return ("-", 0, self._operand())
+            if word in "+-":
+                return (word, 0, self._operand())
             if word == "!":
                 return ("!", self.expression(_BINDING["="]))
             inner = self.expression()

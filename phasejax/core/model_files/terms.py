@@ -30,6 +30,8 @@ class Term:
     fault: Tree = False
     """Where it has no value. `code` is then arbitrary."""
     reasons: frozenset[str] = frozenset()
+    pole: "tuple[Term, Term] | None" = None
+    """Where it is infinite, which is a `fault` unless an operator absorbs it, and its sign, 0 for NaN."""
     overflow: Tree = False
     """Where an integer within it is too large to be exact, or a constant does not fit a float."""
     low: float = 0
