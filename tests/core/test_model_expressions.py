@@ -231,6 +231,7 @@ def test_a_formula_that_a_renaming_brings_in_must_have_one_reading(read):
     module m x : [0..2]; [] x=0 & f -> 0.25 : (x'=2) + 0.75 : (x'=1); endmodule
     module n = m [x=y, {}] endmodule"""
     assert risk(read(text.format("x<1", "y<1", "f=g"), "y=2")) == 0.25
+    assert risk(read(text.format("y=0", "x=0", "y=x, f=g"), "y=2")) == 0.125
     with pytest.raises(ValueError, match="the formula g comes of a renaming"):
         read(text.format("y=0", "x=1", "y=x, f=g"), "y=2")
     with pytest.raises(ValueError, match="x is renamed twice"):
@@ -383,3 +384,8 @@ def test_an_array_has_the_length_that_it_was_last_given(read, start, ref, value,
     assert risk(read(within, "side=2", ".jani")) == 0.25
     with pytest.raises(ValueError, match="index is out of range"):
         read(outside, "side=2", ".jani")
+
+
+def test_a_jani_graph_keeps_the_floats_that_saved_certificates_have(read):
+    text = jani(coin("one", [])).replace("0.25", json.dumps(op("/", 2.0, 5.0))).replace("0.75", "0.6")
+    assert 0.4 in read(text, "side=2", ".jani").probability

@@ -96,6 +96,8 @@ class JaniModel:
             each | {"automaton": a["name"]}
             for each, a in zip(model["system"]["elements"], automata, strict=True)
         ]
+        # Storm rounds 2.0 / 5.0 another way once arrays are declared, which would change saved hashes.
+        arrays = bool(self._lengths) or "arrays" in model.get("features", [])
         query = {"op": "filter", "fun": "values", "states": {"op": "initial"}}
         # Storm stops exploring at an expression that holds, but not at a bare true.
         asked = [_json(("=", 0, 0) if code is True else code) for code in conditions]
@@ -105,7 +107,7 @@ class JaniModel:
             {key: model[key] for key in ("name", "type", "actions") if key in model}
             | {
                 "jani-version": int(model["jani-version"]),
-                "features": ["derived-operators", "arrays", "trigonometric-functions"],
+                "features": ["derived-operators", "trigonometric-functions"] + ["arrays"] * arrays,
                 "constants": [
                     {"name": name, "type": "real"} | ({} if code is None else {"value": _json(code)})
                     for name, code in self.constants.definitions.items()
@@ -270,6 +272,7 @@ class JaniModel:
         for destination, (_, made), branch in zip(edge["destinations"], branches, done, strict=True):
             triples = [(a.target.code, code, a.level) for a, code in zip(made, branch.values, strict=True)]
             triples += [(alarm, code, level) for level, code in branch.alarms.items()]
+            triples.sort(key=lambda each: each[2])  # Storm wants the levels in order.
             destinations.append(
                 {
                     "location": destination["location"],

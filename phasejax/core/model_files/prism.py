@@ -84,9 +84,14 @@ class PrismModel:
         module = module or self._globals
         if (new := module.renaming.get(word)) in self._formulas and word in self._declared:
             # PRISM refuses to rename a formula, and Storm goes on to rename what is in the new one.
-            plain, renamed = self.meaning(new), self._term(self._formulas[new], module)
+            plain = self.meaning(new)
+            readings = [
+                self._term(self._formulas[each], module) for each in (new, word) if each in self._formulas
+            ]
+            if any(each.code == plain.code for each in readings):
+                return plain
             reason = f"the formula {new} comes of a renaming, and it is unclear if its own names are renamed"
-            return required(plain, make("=", plain, renamed), reason) if plain.code != renamed.code else plain
+            return required(plain, make("=", plain, readings[0]), reason)
         if isinstance(word, tuple):
             if word[1] not in self.labels:
                 raise ValueError(f"unknown label {word[1]!r}")
