@@ -8,8 +8,9 @@ from jax.flatten_util import ravel_pytree
 
 import phasejax as pj
 from phasejax.agents.advantages import Batch
-from phasejax.agents.methods.phase_gradients import combined_gradient, lay_out
+from phasejax.agents.methods.phase_gradients import combined_gradient
 from phasejax.agents.plans import plan
+from phasejax.agents.tiles import lay_out
 from phasejax.agents.update import normalised
 from phasejax.core import devices
 from tests.agents.methods.relay import ROLLOUT, TINY, relay
@@ -93,13 +94,14 @@ def test_with_one_phase_pcgrad_is_the_mean_gradient():
 
 
 def test_tiles_hold_every_sample_once_and_no_more_are_used_than_needed():
-    rng, tiles_of = np.random.default_rng(0), jax.jit(lay_out, static_argnums=1)
+    rng, tiles_of = np.random.default_rng(0), jax.jit(lay_out, static_argnums=(1, 2))
     worst = np.repeat(np.arange(20), [65] * 15 + [45, 1, 1, 1, 1])
     for row in [worst, *(rng.choice(20, 1024, p=rng.dirichlet(np.full(20, a))) for a in (0.02, 0.3, 5, 100))]:
-        tiles = jax.tree.map(np.asarray, tiles_of(np.int32(row), 20))
+        tiles = jax.tree.map(np.asarray, tiles_of(np.int32(row), 20, 64))
         assert sorted(tiles.samples[tiles.real]) == list(range(1024))
         assert (row[tiles.samples] == tiles.row[:, None])[tiles.real].all()
         assert tiles.used == np.ceil(np.bincount(row) / tiles.real.shape[1]).sum()
+        assert (tiles.samples.ravel()[tiles.place] == np.arange(1024)).all()
         assert not tiles.real[tiles.used :].any()
 
 
