@@ -13,7 +13,7 @@ import os
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -103,14 +103,22 @@ def timed(work):
 
 def matrix_limit(width):
     """Steps a second if nothing but the networks' products took time, at the best float32 rate found."""
-    size = 2048
-    matrix, product = jnp.ones((size, size)), jax.jit(jnp.matmul)
-    host = np.asarray(matrix)
-    rounds = [lambda: product(matrix, matrix).block_until_ready(), lambda: host @ host] * 5
-    rate = 2 * size**3 / min(timed(work)[1] for work in rounds)
+
+    def rate(size, threads):
+        count = max(1, 2**33 // size**3)
+        chain = jax.jit(lambda start, matrix: jax.lax.fori_loop(0, count, lambda _, old: old @ matrix, start))
+        matrix = jnp.full((size, size), 1 / size)
+        with ThreadPoolExecutor(threads) as pool:
+
+            def work():
+                return list(pool.map(lambda _: chain(matrix, matrix).block_until_ready(), range(threads)))
+
+            return 2 * size**3 * count * threads / min(timed(work)[1] for _ in range(8))
+
+    best = max(rate(size, threads) for size in (256, 512, 2048) for threads in (1, cores()))
     first, rest = 3 * width, width * width + width
     # Each of two networks: once forward to act or to value, then forward and twice backward in each epoch.
-    return rate / (2 * 2 * (first + rest + EPOCHS * (2 * first + 3 * rest)))
+    return best / (2 * 2 * (first + rest + EPOCHS * (2 * first + 3 * rest)))
 
 
 def in_turns(contenders, rounds):

@@ -1,7 +1,7 @@
 """One run in progress, on the host, and the step that moves several such runs on together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -14,8 +14,8 @@ from phasejax.agents.evaluation import evaluate_all
 from phasejax.agents.plans import Plan, steps_of
 from phasejax.agents.policy import Policy
 from phasejax.agents.run import Run, fingerprint, join_metrics, metric_steps, policy_of, streams
-from phasejax.agents.scheduler import advance_all
-from phasejax.agents.stage import Learner, Stage, Stream, Training, start
+from phasejax.agents.scheduler import Task, advance_all
+from phasejax.agents.stage import Learner, Stage, Stream, Training, advance, start
 from phasejax.core import devices
 from phasejax.core.progress import Progress
 
@@ -67,6 +67,10 @@ class Course:
         return int(np.diff(marks, prepend=0).max())
 
     @property
+    def between_stages(self) -> bool:
+        return self.stops[self.passed].stage == self.started
+
+    @property
     def arrived(self) -> bool:
         return all((members.done == self.stops[self.passed].updates).all() for members in self.members)
 
@@ -116,7 +120,7 @@ def proceed(
     """Take every course to its next stop, or as far as `seconds` of training allow."""
     active = [course for course in courses if not course.finished]
     elsewhere = bar.done - sum(course.steps_done for course in active)
-    _begin([course for course in active if course.stops[course.passed].stage == course.started])
+    _begin(active)
     _train(active, bar, seconds)
     bar.add(elsewhere + sum(course.steps_done for course in active) - bar.done)
     if not all(course.arrived for course in active):
@@ -133,6 +137,7 @@ def proceed(
         course.passed += 1
 
 
+@jax.jit
 def begin_seed(
     stage: Stage, seed: Int[Array, ""], index: Int[Array, ""], previous: Learner | None
 ) -> tuple[Stream, Training]:
@@ -140,30 +145,44 @@ def begin_seed(
     return evaluation, start(stage, training, previous)
 
 
-def _begin(courses: Sequence[Course]) -> None:
-    items = [
-        (
-            course.plan[course.started],
-            np.uint32(seed),
-            course.started,
-            course.members[at].learner if course.started else None,
-        )
-        for course in courses
-        for at, seed in enumerate(course.seeds)
-    ]
-    begun = iter(devices.run_each(begin_seed, items, brief=not any(item[0].setup_steps for item in items)))
+def _begin(active: Sequence[Course]) -> None:
+    """Start each stage that is due. The program that trains it compiles beside the one that starts it."""
+
+    def item(course: Course, at: int) -> tuple[Any, ...]:
+        previous = course.members[at].learner if course.started else None
+        return course.plan[course.started], np.uint32(course.seeds[at]), course.started, previous
+
+    def once_begun(course: Course) -> Course:
+        members = jax.tree.map(devices.blank, begin_seed.eval_shape(*devices.to_host(item(course, 0)))[1])
+        return replace(course, started=course.started + 1, members=[members] * len(course.seeds))
+
+    def compile_training() -> None:
+        _, tasks, loads = _tasks([once_begun(each) if each.between_stages else each for each in active])
+        devices.programs(advance, devices.to_host(tasks), loads=loads)
+
+    if not (courses := [course for course in active if course.between_stages]):
+        return
+    items = [item(course, at) for course in courses for at in range(len(course.seeds))]
+    brief = not any(stage.setup_steps for stage, *_ in items)
+    begun = iter(devices.run_each(begin_seed, items, brief=brief, meanwhile=compile_training))
     for course in courses:
         course.streams, course.members = map(list, zip(*[next(begun) for _ in course.seeds], strict=True))
         course.started += 1
 
 
-def _train(courses: Sequence[Course], bar: Progress, seconds: float) -> None:
+def _tasks(courses: Sequence[Course]) -> tuple[list[Stage], list[Task], list[int]]:
+    """Each course's stage as it is run; and each learner's task and load."""
     stages = padding.padded_stages([devices.to_host(course.stage) for course in courses])
     tasks, loads = [], []
     for course, stage in zip(courses, stages, strict=True):
         learners = [member for members in course.members for member in devices.unstack(members)]
         tasks += [(stage, padding.pad(stage, one), course.stops[course.passed].updates) for one in learners]
         loads += [course.longest_leg] * len(learners)
+    return stages, tasks, loads
+
+
+def _train(courses: Sequence[Course], bar: Progress, seconds: float) -> None:
+    stages, tasks, loads = _tasks(courses)
     trained = iter(advance_all(tasks, loads, bar.add, seconds))
     for course, stage in zip(courses, stages, strict=True):
         course.members = [

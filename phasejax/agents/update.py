@@ -157,6 +157,8 @@ def _adam(
     gradient = optax.tree.scale(shrink, gradient)
     steps = jnp.where(moves, optax.safe_increment(weights.steps), weights.steps)
     head_steps = jnp.where(heads_move, optax.safe_increment(weights.head_steps), weights.head_steps)
+    # A lone head always moves with the rest.
+    heads = (heads_move, head_steps) if len(head_steps) > 1 else (moves, steps)
 
     def part(name: str, moving: Array, count: Array) -> tuple[Params, Params, Params]:
         old = weights.mean[name], weights.square[name]
@@ -175,8 +177,6 @@ def _adam(
 
         return jax.tree.map(step, weights.params[name], mean, square), mean, square
 
-    parts = [
-        part(name, *((heads_move, head_steps) if name == "heads" else (moves, steps))) for name in gradient
-    ]
+    parts = [part(name, *(heads if name == "heads" else (moves, steps))) for name in gradient]
     params, mean, square = (dict(zip(gradient, column, strict=True)) for column in zip(*parts, strict=True))
     return Weights(params=params, mean=mean, square=square, steps=steps, head_steps=head_steps)

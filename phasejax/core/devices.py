@@ -69,6 +69,11 @@ def unstack(tree: Tree) -> list[Tree]:
     return [jax.tree.unflatten(structure, row) for row in zip(*leaves, strict=True)]
 
 
+def blank(leaf: Any) -> Any:
+    """Zeros of its shape and type."""
+    return (jnp if _is_key(leaf) else np).zeros(leaf.shape, leaf.dtype)
+
+
 def signature(tree: Tree) -> Any:
     """Trees with equal signatures share a compiled program."""
     leaves, structure = jax.tree.flatten(tree)
@@ -101,10 +106,12 @@ def programs(
     *,
     loads: Sequence[int] | None = None,
     brief: bool = False,
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> list[Batch]:
     """Compile `function` for this host's share of `items`, each a tuple of its arguments on the host.
 
     With `loads`, a call has only the places that it takes to do all items in the time of the longest.
+    `brief` is for a function that runs once. `meanwhile` is called while XLA compiles.
     """
     groups = defaultdict(list)
     for row in range(jax.process_index(), len(items), jax.process_count()):
@@ -131,6 +138,7 @@ def programs(
     with compilation.persistent_cache(), ThreadPoolExecutor(cores()) as pool:
         # Tracing stays in the caller's thread, where its JAX settings hold.
         pending = [pool.submit(lower(rows, places(rows)).compile) for rows in groups.values()]
+        meanwhile()
         for rows, future in zip(groups.values(), pending, strict=True):
             size, compiled = places(rows), future.result()
             while size > len(devices) and (excess := _bytes_needed(compiled) / _bytes_free(devices[0])) > 1:
@@ -140,16 +148,12 @@ def programs(
     return found
 
 
-def batches(
-    function: Callable[..., Tree], items: Sequence[tuple[Tree, ...]], *, brief: bool = False
-) -> list[Batch]:
-    """The calls that do `function` for this host's share of `items`."""
-    return [batch for program in programs(function, items, brief=brief) for batch in program.split()]
+def batches(function: Callable[..., Tree], items: Sequence[tuple[Tree, ...]], **options: Any) -> list[Batch]:
+    """The calls that do `function` for this host's share of `items`. The options are those of `programs`."""
+    return [batch for program in programs(function, items, **options) for batch in program.split()]
 
 
-def run_each(
-    function: Callable[..., Tree], items: Sequence[tuple[Tree, ...]], *, brief: bool = False
-) -> list[Tree]:
+def run_each(function: Callable[..., Tree], items: Sequence[tuple[Tree, ...]], **options: Any) -> list[Tree]:
     """`function(*item)` for every item, on the host."""
     items = [to_host(item) for item in items]
 
@@ -159,7 +163,7 @@ def run_each(
 
     results: dict[int, Tree] = {}
     with ThreadPoolExecutor(workers()) as pool:
-        for part in pool.map(run, batches(function, items, brief=brief)):
+        for part in pool.map(run, batches(function, items, **options)):
             results |= part
     return gather(results, len(items), lambda row: jax.eval_shape(function, *items[row]))
 
@@ -168,7 +172,7 @@ def gather(mine: dict[int, Tree], count: int, shape_of: Callable[[int], Tree]) -
     """Every host's results, on every host."""
 
     def shared(row: int) -> Tree:
-        tree = mine[row] if row in mine else jax.tree.map(_blank, shape_of(row))
+        tree = mine[row] if row in mine else jax.tree.map(blank, shape_of(row))
         leaves, structure = jax.tree.flatten(tree)
         data = [np.asarray(jax.random.key_data(leaf)) if _is_key(leaf) else leaf for leaf in leaves]
         sent = multihost_utils.broadcast_one_to_all(data, is_source=row in mine)
@@ -185,10 +189,6 @@ def _is_key(leaf: Any) -> bool:
 
 def _like(leaf: Any, data: Any) -> Any:
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else data
-
-
-def _blank(leaf: Any) -> Any:
-    return (jnp if _is_key(leaf) else np).zeros(leaf.shape, leaf.dtype)
 
 
 def _on_data(function: Callable[..., np.ndarray], *trees: Tree) -> Tree:
