@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from phasejax.agents import distributions, heads
@@ -99,7 +100,7 @@ class Network:
             parts.append(jax.nn.one_hot(seen.phase, self.phases, dtype=jnp.float32))
         if self.architecture.clock:
             # One index, as two cost a kernel.
-            dwell = dwells.ravel()[seen.phase * dwells.shape[1] + seen.occurrence]
+            dwell = jnp.ravel(dwells)[seen.phase * dwells.shape[1] + seen.occurrence]
             hands = self.architecture.clock_features(seen.clock, dwell)
             parts += [hand[..., None] for hand in hands]
         if self.architecture.occurrence:
@@ -162,8 +163,10 @@ class Network:
         return body.apply({"params": params[part]}, features)
 
 
-@jax.jit
 def dwell_table(schedule: Schedule) -> Dwells:
     """The duration of each occurrence of each phase; 0 where there is no such block."""
-    table = jnp.zeros((schedule.phases, schedule.max_occurrences), jnp.int32)
-    return table.at[schedule.order, schedule.occurrences].set(schedule.durations)
+    table = np.zeros((schedule.phases, schedule.max_occurrences), np.int32)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(schedule)):
+        return jnp.asarray(table).at[schedule.order, schedule.occurrences].set(schedule.durations)
+    table[np.asarray(schedule.order), np.asarray(schedule.occurrences)] = schedule.durations
+    return table  # type: ignore[return-value]
