@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from phasejax.agents.network import Network, dwell_table
@@ -177,7 +178,7 @@ def evaluation_key(policy: Policy, seed: Int[Array, ""] | int) -> PRNGKeyArray:
 
 
 def is_finite(policy: Policy) -> Bool[Array, ""]:
-    return jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(policy.params)]).all()
+    return jnp.isfinite(ravel_pytree(policy.params)[0]).all()
 
 
 def scorer(env: Environment, episodes: int | None, stochastic: bool) -> Callable[..., Evaluation]:
@@ -200,21 +201,22 @@ def _scorer(episodes: int, stochastic: bool) -> Callable[..., Evaluation]:
             visits = active * live.sum(dtype=jnp.float32)
             return {"returns": reward, "info": info, "by_phase": by_phase, "visits": visits}
 
-        def start(_: State, seen: TimeStep) -> Any:
-            shapes = terms(seen, seen, jnp.ones(episodes, bool))
-            return jax.tree.map(lambda leaf: Total.of(0, leaf.shape), shapes), jnp.zeros(episodes, jnp.int32)
+        # All sums are one vector, as each array would cost kernels of its own.
+        seen = jax.eval_shape(jax.vmap(env.reset), jax.random.split(jax.random.key(0), episodes))[1]
+        shapes = jax.eval_shape(terms, seen, seen, jnp.ones(episodes, bool))
+        blank, unravel = ravel_pytree(jax.tree.map(jnp.zeros_like, shapes))
 
-        def note(record: Any, move: Move) -> Any:
-            new = terms(move.seen, move.result, move.live)
-            return jax.tree.map(lambda term, total: total.add(term), new, record[0]), record[1] + move.live
+        def start(*_: Any) -> tuple[Total, Array]:
+            return Total.of(0, blank.shape), jnp.zeros(episodes, jnp.int32)
+
+        def note(record: tuple[Total, Array], move: Move) -> tuple[Total, Array]:
+            new, _ = ravel_pytree(terms(move.seen, move.result, move.live))
+            return record[0].add(new), record[1] + move.live
 
         key = evaluation_key(policy, seed)
-        totals, lengths = play(env, policy, key, note, start, episodes=episodes, stochastic=stochastic)
+        total, lengths = play(env, policy, key, note, start, episodes=episodes, stochastic=stochastic)
         # A network of NaN still picks a discrete action, and its score would look real.
-        spoiled = jnp.where(is_finite(policy), jnp.float32(0), jnp.nan)
-        sums = jax.tree.map(
-            lambda total: total.value + spoiled, totals, is_leaf=lambda node: isinstance(node, Total)
-        )
+        sums = unravel(total.value + jnp.where(is_finite(policy), jnp.float32(0), jnp.nan))
         return Evaluation(
             reward_per_step=sums["returns"].sum(0) / sums["visits"].sum(),
             reward_by_phase=(sums["by_phase"].T / sums["visits"]).T,

@@ -22,6 +22,8 @@ SNAPSHOTS = 40
 MOST_KEPT = 64
 """Episodes whose observations are kept."""
 MOST_CELLS = 2**22
+BRIEF_STEPS = 2**13
+"""Single blocks of fewer steps in all are played sooner than their program could be optimised."""
 
 Entries = tuple[State, TimeStep]
 Trained = Run | Policy
@@ -73,19 +75,27 @@ class Probe:
         unused = jax.tree.map(
             lambda leaf: np.zeros((len(policy), blocks, self.episodes, *leaf.shape[1:]), leaf.dtype), shapes
         )
-        return _run([self._blocks(policy, unused, True, 0, 2 + repeat) for repeat in range(repeats)])
+        return _run(
+            [self._blocks(policy, unused, True, 0, 2 + repeat) for repeat in range(repeats)], self._brief
+        )
 
     def settled(self, reference: Trace, players: Sequence[tuple[Policy, int]]) -> list[Trace]:
         """Each block alone, from where `reference` ended, for each (policy, shift).
 
         Phase m is played by specialist m + shift. All meet the same random draws.
         """
-        return _run([self._blocks(policy, reference.exits, False, shift, 1) for policy, shift in players])
+        return _run(
+            [self._blocks(policy, reference.exits, False, shift, 1) for policy, shift in players], self._brief
+        )
 
     def _blocks(self, policy: Policy, entries: Any, fresh: bool, shift: int, draw: int) -> list[tuple]:
         program = _program(_single_blocks, self.episodes, self.stochastic, self._longest)
         seeds = zip(devices.unstack(policy), devices.unstack(entries), strict=True)
         return [(program, self.env, one, entry, fresh, shift, draw) for one, entry in seeds]
+
+    @property
+    def _brief(self) -> bool:
+        return self.env.schedule.period * self.episodes <= BRIEF_STEPS
 
     @property
     def _longest(self) -> int:
@@ -202,12 +212,12 @@ def _program(function: Callable[..., Trace], *settings: Any) -> Any:
     return jax.tree_util.Partial(lambda *arguments: function(*settings, *arguments))
 
 
-def _run(groups: Sequence[Sequence[tuple]]) -> list[Trace]:
+def _run(groups: Sequence[Sequence[tuple]], brief: bool = False) -> list[Trace]:
     """Each item is a program, an environment, a policy and any further arguments."""
     items = [item for group in groups for item in group]
     policies = padded_policies([item[1:3] for item in items])
     padded = [(*item[:2], policy, *item[3:]) for item, policy in zip(items, policies, strict=True)]
-    results = iter(devices.run_each(_call, padded))
+    results = iter(devices.run_each(_call, padded, brief=brief))
     return [devices.stack([next(results) for _ in group]) for group in groups]
 
 
