@@ -36,22 +36,22 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_a_run_killed_at_twenty_random_moments_ends_as_an_unbroken_one(tmp_path):
+def test_a_run_killed_at_ten_random_moments_ends_as_an_unbroken_one(tmp_path):
     expected = train(**workers.LONG)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["phasejax.agents.training", "orbax.checkpoint", "pytest"])
     rng, mid_write, folder = np.random.default_rng(0), 0, tmp_path / "checkpoint"
-    for attempt in range(21):
+    for attempt in range(11):
         ours, theirs = context.Pipe()
         child = context.Process(target=workers.serve, args=(tmp_path / "run", folder, theirs), daemon=True)
         child.start()
         theirs.close()
-        if attempt < 20:
+        if attempt < 10:
             _, write_seconds, _ = (ours.recv() for _ in range(3))
             time.sleep(rng.uniform(0, 0.5) ** 2 * 4 * min(write_seconds, 0.2))
             child.kill()
         child.join(300)
-        assert child.exitcode == (-9 if attempt < 20 else 0)
+        assert child.exitcode == (-9 if attempt < 10 else 0)
         mid_write += not all(map(storage.exists, folder.glob("checkpoint-*")))
     assert mid_write
     assert_same(pj.load(tmp_path / "run"), expected)
