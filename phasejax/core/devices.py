@@ -209,7 +209,8 @@ def _one_at_a_time() -> bool:
 @functools.lru_cache(maxsize=64)
 def _mapped(function: Callable[..., Tree], sharding: Sharding, brief: bool) -> Any:
     mapped: Callable[..., Tree] = functools.partial(across, function)
-    options = compilation.options(next(iter(sharding.device_set)).platform, brief=brief)
+    device: Any = next(iter(sharding.device_set))
+    options = compilation.options(device.platform, brief=brief)
     if isinstance(sharding, NamedSharding):
         spec = sharding.spec
         mapped = jax.shard_map(mapped, mesh=sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
