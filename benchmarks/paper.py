@@ -28,6 +28,7 @@ RUNS = {
     "pendulum": {"name": "table11", "rows": ["M=2"]},
     "identical": {"name": "table10", "rows": ["h=0"], "seeds": 3},
     "distinct": {"name": "table10", "rows": ["h=1"], "seeds": 3},
+    "distinct-laptop": laptop("table10", "h=1"),
     "short": laptop("figure2", "T=100"),
     "long": laptop("figure2", "T=500"),
     "short-staggered": laptop("figure2", "T=100", methods=PAIR, ppo=pj.PPO(stagger=True)),

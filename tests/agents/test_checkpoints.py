@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import json
 import multiprocessing
@@ -50,6 +51,9 @@ def test_a_run_killed_at_ten_random_moments_ends_as_an_unbroken_one(tmp_path):
             _, write_seconds, _ = (ours.recv() for _ in range(3))
             time.sleep(rng.uniform(0, 0.5) ** 2 * 4 * min(write_seconds, 0.2))
             child.kill()
+        with contextlib.suppress(EOFError, ConnectionResetError):
+            while ours.poll(300):  # A full pipe would block the child.
+                ours.recv()
         child.join(300)
         assert child.exitcode == (-9 if attempt < 10 else 0)
         mid_write += not all(map(storage.exists, folder.glob("checkpoint-*")))
