@@ -125,9 +125,10 @@ def overhead():
 
 PARTS = {
     "compilation": compilation,
-    "haps": haps,
     "memory": lambda: tenfold("steps", peak_of_training, 100_000),
     "sweep": lambda: tenfold("points of a sweep", peak_of_sweep, 8),
+    # These come last, as a child's peak memory starts at its parent's.
+    "haps": haps,
     "checkpoints": overhead,
 }
 
