@@ -61,7 +61,7 @@ class Course:
         return self.plan[self.started - 1]
 
     @property
-    def longest_leg(self) -> int:
+    def most_between_stops(self) -> int:
         """The most updates between two stops of this stage."""
         marks = [stop.updates for stop in self.stops if stop.stage == self.started - 1]
         return int(np.diff(marks, prepend=0).max())
@@ -177,7 +177,7 @@ def _tasks(courses: Sequence[Course]) -> tuple[list[Stage], list[Task], list[int
     for course, stage in zip(courses, stages, strict=True):
         learners = [member for members in course.members for member in devices.unstack(members)]
         tasks += [(stage, padding.pad(stage, one), course.stops[course.passed].updates) for one in learners]
-        loads += [course.longest_leg] * len(learners)
+        loads += [course.most_between_stops] * len(learners)
     return stages, tasks, loads
 
 

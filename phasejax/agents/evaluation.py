@@ -17,7 +17,7 @@ from phasejax.agents.policy import Policy, decide
 from phasejax.agents.stage import to_key
 from phasejax.core import checks, devices, loops, markup, randomness
 from phasejax.core.environment import Environment, State, TimeStep, check_environment
-from phasejax.core.pytree import Frozen, select
+from phasejax.core.pytree import Frozen, is_traced, select
 
 MAX_EPISODES = 2**20
 
@@ -78,7 +78,7 @@ def evaluate(
     else:
         check_fit(env, policy)
     seed = checks.whole("seed", seed, least=0, most=2**31 - 1)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((env, policy))):
+    if is_traced(env, policy):
         score = functools.partial(scorer(env, episodes, stochastic), env, seed)
         return score(policy) if policy.stream.ndim == 1 else devices.across(score, policy)
     return evaluate_all([(env, policy)], episodes=episodes, stochastic=stochastic, seed=seed)[0]

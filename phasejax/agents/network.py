@@ -13,7 +13,7 @@ from phasejax.agents.architectures import Architecture, Multihead, Multipolicy
 from phasejax.agents.layers import TanhLayers, orthogonal
 from phasejax.core.environment import Environment, TimeStep
 from phasejax.core.masking import can_mask
-from phasejax.core.pytree import take
+from phasejax.core.pytree import is_traced, take
 from phasejax.core.schedule import Schedule
 from phasejax.core.spaces import Box, Space
 
@@ -166,7 +166,7 @@ class Network:
 def dwell_table(schedule: Schedule) -> Dwells:
     """The duration of each occurrence of each phase; 0 where there is no such block."""
     table = np.zeros((schedule.phases, schedule.max_occurrences), np.int32)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(schedule)):
+    if is_traced(schedule):
         return jnp.asarray(table).at[schedule.order, schedule.occurrences].set(schedule.durations)
     table[np.asarray(schedule.order), np.asarray(schedule.occurrences)] = schedule.durations
     return table  # type: ignore[return-value]

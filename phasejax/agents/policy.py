@@ -15,7 +15,7 @@ from phasejax.agents.normalizer import Moments
 from phasejax.agents.players import by_environment, by_player, each
 from phasejax.core import checks
 from phasejax.core.environment import Environment, TimeStep, check_environment
-from phasejax.core.pytree import Frozen, select, static, take
+from phasejax.core.pytree import Frozen, is_traced, select, static, take
 from phasejax.core.spaces import Box, leaves_a_choice
 
 NO_ACTION = -1
@@ -131,11 +131,11 @@ class Policy(Frozen):
             occurrence = _implied_occurrence(self, None if given_phase is None else phase, clock)
         occurrence = _index("occurrence", occurrence, network.occurrences - 1)
         # A policy that is blind to the phase may be told the occurrence alone.
-        known = given_phase is not None and not _traced(phase, occurrence, self.dwells)
+        known = given_phase is not None and not is_traced(phase, occurrence, self.dwells)
         if known and not np.all(np.asarray(self.dwells)[phase, occurrence]):
             raise ValueError(f"the schedule has no occurrence {occurrence} of phase {phase}")
         action, sound = _act(self, obs, phase, clock, occurrence, action_mask, budget, key)
-        if not _traced(sound) and not np.asarray(sound):
+        if not is_traced(sound) and not np.asarray(sound):
             for name, value in (("obs", obs), ("budget", budget if network.reads_budget else 0)):
                 if not np.isfinite(np.asarray(value)).all():
                     raise ValueError(f"{name} holds NaN or infinity, so there is no action to choose")
@@ -226,10 +226,10 @@ def _implied_occurrence(policy: Policy, phase: Any, clock: Any) -> Any:
     network, architecture = policy.network, policy.architecture
     if network.occurrences == 1 or not (architecture.clock or architecture.occurrence):
         return 0
-    if not _traced(policy.dwells):
-        any_phase = network.phases > 1 and (phase is None or _traced(phase))
+    if not is_traced(policy.dwells):
+        any_phase = network.phases > 1 and (phase is None or is_traced(phase))
         dwells = np.asarray(policy.dwells)[... if any_phase else phase if network.phases > 1 else 0]
-        placed = architecture.clock and not any_phase and not _traced(clock)
+        placed = architecture.clock and not any_phase and not is_traced(clock)
         elapsed = np.asarray(clock)[..., None] if placed else 0
         possible = dwells > elapsed
         # A clock that has overrun every block rules none out.
@@ -248,12 +248,8 @@ def _implied_occurrence(policy: Policy, phase: Any, clock: Any) -> Any:
     )
 
 
-def _traced(*values: Any) -> bool:
-    return any(isinstance(value, jax.core.Tracer) for value in values)
-
-
 def _index(name: str, value: Any, most: int | None) -> Any:
-    if _traced(value):
+    if isinstance(value, jax.core.Tracer):
         return value
     indices = np.asarray(0 if value is None else value)
     for index in np.unique(indices):
@@ -265,7 +261,7 @@ def _checked_mask(network: Network, mask: Any) -> Bool[Array, "*batch options"]:
     if isinstance(network.space, Box):
         raise ValueError("a Box action takes no action_mask")
     options = sum(network.space.sizes)
-    traced = _traced(*jax.tree.leaves(mask))
+    traced = is_traced(mask)
     mask = jnp.asarray(mask) if traced else np.asarray(mask)
     if mask.shape[-1:] != (options,):
         raise ValueError(f"action_mask must end in shape ({options},), but has shape {mask.shape}")

@@ -67,7 +67,7 @@ def loss(
     log_ratio = log_prob - batch.log_prob
     ratio = jnp.exp(log_ratio)
     clipped = jnp.clip(ratio, 1 - ppo.clip_range, 1 + ppo.clip_range)
-    # As a choice, since the derivatives of min and clip cost four kernels.
+    # The minimum is written with `where`, since the derivatives of min and clip cost four kernels.
     gain, capped = batch.advantage * ratio, jax.lax.stop_gradient(batch.advantage * clipped)
     policy_loss = -jnp.where(capped < gain, capped, gain)
     value_loss = jnp.square(network.critic(params, batch.features, ppo.precision) - batch.value_target)

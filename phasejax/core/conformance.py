@@ -16,9 +16,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from phasejax.core import checks, mistakes, obstacles
-from phasejax.core.dependence import PHASE, action_shape, is_key
+from phasejax.core.dependence import PHASE, action_shape
 from phasejax.core.environment import Environment, Outcome, State, TimeStep, check_environment
-from phasejax.core.pytree import select
+from phasejax.core.pytree import is_key, select
 from phasejax.core.spaces import Box, Space, leaves_a_choice, random_action
 
 MAX_STEPS = 100_000

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from phasejax.core.dependence import Trace, is_key, numbers
+from phasejax.core.dependence import Trace, numbers
 from phasejax.core.environment import Environment, State, TimeStep
-from phasejax.core.pytree import Frozen, select
+from phasejax.core.pytree import Frozen, is_key, select
 from phasejax.core.spaces import random_action
 
 COPIES, MOST_STEPS, MOST_STARTS = 16, 20_000, 64

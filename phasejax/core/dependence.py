@@ -48,10 +48,6 @@ def layout(tree: Any) -> Layout:
     return structure, tuple(jax.ShapeDtypeStruct(k.shape, k.dtype, weak_type=k.weak_type) for k in kinds)
 
 
-def is_key(value: Any) -> bool:
-    return jnp.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
-
-
 def key_shape() -> jax.ShapeDtypeStruct:
     return jax.eval_shape(jax.random.key, 0)
 

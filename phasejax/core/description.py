@@ -170,7 +170,7 @@ def is_jax_array(value: Any) -> bool:
 
 
 def is_key(value: Any) -> bool:
-    """Whether it is a typed PRNG key, which NumPy cannot hold."""
+    """Whether it is a typed PRNG key, told without importing JAX, which certificates do without."""
     return is_jax_array(value) and value.dtype.name.startswith("key<")
 
 

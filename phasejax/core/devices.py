@@ -20,6 +20,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from phasejax.core import compilation
+from phasejax.core.pytree import is_key
 
 MEMORY_SHARE = 0.8
 _AXIS = "items"
@@ -71,7 +72,7 @@ def unstack(tree: Tree) -> list[Tree]:
 
 def blank(leaf: Any) -> Any:
     """Zeros of its shape and type."""
-    return (jnp if _is_key(leaf) else np).zeros(leaf.shape, leaf.dtype)
+    return (jnp if is_key(leaf) else np).zeros(leaf.shape, leaf.dtype)
 
 
 def signature(tree: Tree) -> Any:
@@ -174,21 +175,15 @@ def gather(mine: dict[int, Tree], count: int, shape_of: Callable[[int], Tree]) -
     def shared(row: int) -> Tree:
         tree = mine[row] if row in mine else jax.tree.map(blank, shape_of(row))
         leaves, structure = jax.tree.flatten(tree)
-        data = [np.asarray(jax.random.key_data(leaf)) if _is_key(leaf) else leaf for leaf in leaves]
+        data = [np.asarray(jax.random.key_data(leaf)) if is_key(leaf) else leaf for leaf in leaves]
         sent = multihost_utils.broadcast_one_to_all(data, is_source=row in mine)
         return jax.tree.unflatten(structure, map(_like, leaves, map(np.asarray, sent)))
 
     return [mine[row] if jax.process_count() == 1 else shared(row) for row in range(count)]
 
 
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) and jnp.issubdtype(
-        leaf.dtype, jax.dtypes.prng_key
-    )
-
-
 def _like(leaf: Any, data: Any) -> Any:
-    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else data
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(leaf)) if is_key(leaf) else data
 
 
 def _on_data(function: Callable[..., np.ndarray], *trees: Tree) -> Tree:
@@ -196,7 +191,7 @@ def _on_data(function: Callable[..., np.ndarray], *trees: Tree) -> Tree:
 
     def apply(*leaves: Any) -> Any:
         return _like(
-            leaves[0], function(*(map(jax.random.key_data, leaves) if _is_key(leaves[0]) else leaves))
+            leaves[0], function(*(map(jax.random.key_data, leaves) if is_key(leaves[0]) else leaves))
         )
 
     return jax.tree.map(apply, *trees)

@@ -36,7 +36,7 @@ def _(_size: int, _batched: Any, flags: Bool[Array, "*shape"]) -> tuple[Bool[Arr
 
 
 def if_needed(needed: Bool[Array, "*shape"], work: Callable[[], Tree], otherwise: Tree) -> Tree:
-    """`work()`, or on a CPU `otherwise` if nothing is `needed`. Either must then serve."""
+    """`work()`, which must give `otherwise` when nothing is `needed`. A CPU then skips it."""
     return jax.lax.cond(anywhere(needed), work, lambda: otherwise) if devices.on_cpu() else work()
 
 

@@ -12,6 +12,7 @@ from jaxtyping import Array
 from phasejax.core import mistakes
 from phasejax.core.dependence import Layout, Trace, action_shape, key_shape, layout, numbers
 from phasejax.core.environment import Environment, TimeStep, overrides
+from phasejax.core.pytree import is_traced
 from phasejax.core.spaces import Box
 
 
@@ -30,7 +31,7 @@ def can_mask(env: Environment, first: TimeStep) -> bool | None:
         return True
     (fields, masks), leaves = fixed, jax.tree.leaves(env)
     values = [leaves[number] for number in fields]
-    if any(isinstance(value, jax.core.Tracer) for value in values):
+    if is_traced(values):
         return None
     with jax.ensure_compile_time_eval():
         return not all(np.all(mask) for mask in masks(*values))

@@ -9,8 +9,9 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from phasejax.core import counters, mistakes, short_fields
-from phasejax.core.dependence import PHASE, Layout, Trace, action_shape, is_key, key_shape, layout
+from phasejax.core.dependence import PHASE, Layout, Trace, action_shape, key_shape, layout
 from phasejax.core.environment import Environment, overrides
+from phasejax.core.pytree import is_key
 from phasejax.core.spaces import Box, Space
 
 LARGE_REWARD, LARGE_OBSERVATION, SMALL = 200.0, 250.0, 3e-3

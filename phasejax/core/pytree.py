@@ -58,6 +58,16 @@ class Frozen:
         return copy
 
 
+def is_key(leaf: Any) -> bool:
+    """Whether it is a typed PRNG key, or the shape of one. NumPy cannot hold those."""
+    typed = isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+    return typed and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
 def select(condition: Bool[Array, "*batch"], if_true: Tree, if_false: Tree) -> Tree:
     """`jnp.where` on every leaf, with `condition` matched to the leading axes."""
 

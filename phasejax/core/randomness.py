@@ -14,6 +14,8 @@ from jax import lax
 from jax.extend.random import define_prng_impl, threefry_prng_impl
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray, UInt32
 
+from phasejax.core.pytree import is_key
+
 THREEFRY = "threefry2x32"
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = np.uint32(0x1BD11BDA)
@@ -42,7 +44,7 @@ def fold_in(key: PRNGKeyArray, number: Int[ArrayLike, ""]) -> PRNGKeyArray:
 
 
 def _is_threefry(key: PRNGKeyArray) -> bool:
-    return jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and jax.random.key_impl(key) == THREEFRY
+    return is_key(key) and jax.random.key_impl(key) == THREEFRY
 
 
 def _encrypt(key: UInt32[Array, "2"], counters: Words) -> tuple[Words, Words]:

@@ -150,6 +150,7 @@ class HAPS(Environment):
     ) -> Float[Array, " 5*platforms+2"]:
         users = jnp.maximum(_count(physical.user_steps_left > 0), 1)
         place = (physical.positions - LOWEST) / (HIGHEST - LOWEST)
+        # Joined by quantity and then put in order of platform, as stacking columns costs a transpose.
         own = place.T.ravel(), physical.served / users, physical.covered / users
         entries = jnp.hstack([*own, self.rates[phase].mean(), physical.interfered / users])
         by_platform = np.arange(5 * self.platforms).reshape(5, -1).T

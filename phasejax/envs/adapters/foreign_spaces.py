@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from phasejax.core.dependence import is_key
+from phasejax.core.pytree import is_key
 from phasejax.core.spaces import Box, Discrete, MultiDiscrete, Space
 
 

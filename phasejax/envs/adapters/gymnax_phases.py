@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from phasejax.core import checks, mistakes
-from phasejax.core.dependence import action_shape, is_key
+from phasejax.core.dependence import action_shape
 from phasejax.core.environment import Environment, Outcome
-from phasejax.core.pytree import Frozen, static
+from phasejax.core.pytree import Frozen, is_key, static
 from phasejax.core.schedule import Schedule
 from phasejax.core.spaces import Box, Space
 from phasejax.envs.adapters import foreign_spaces
@@ -184,7 +184,7 @@ def _varied(sets: Sequence[Any]) -> dict[str, Array]:
         if (stacked := np.stack(values)).dtype.kind not in "biuf" or np.isnan(stacked).any():
             raise ValueError(f"params{name} must hold numbers, not {stacked.tolist()}")
         if (stacked != stacked[0]).any():
-            keys = [value for _, value in column if isinstance(value, jax.Array) and is_key(value)]
+            keys = [value for _, value in column if is_key(value)]
             varied[name] = jnp.stack(keys) if keys else jnp.asarray(stacked)
     return varied
 

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from phasejax.core.dependence import Trace, is_key, key_shape
+from phasejax.core.dependence import Trace, key_shape
+from phasejax.core.pytree import is_key
 from phasejax.envs.adapters.extras import require
 
 
@@ -42,7 +43,7 @@ def warn_of_idle_parameters(env: Any, params: Any, varied: Collection[str], acti
 
 def as_numbers(value: Any) -> np.ndarray:
     """A parameter in NumPy, which has no type for a random key."""
-    return np.asarray(jax.random.key_data(value) if isinstance(value, jax.Array) and is_key(value) else value)
+    return np.asarray(jax.random.key_data(value) if is_key(value) else value)
 
 
 def _reads(env: Any, params: Any, action: Any) -> tuple[set[str], set[str]]:
