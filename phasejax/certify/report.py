@@ -40,7 +40,7 @@ def statements(certificate: Any) -> list[tuple[str, str]]:
             f"is at most {high}."
         )
     else:
-        claim = f"None at this budget: {certificate.reason}."
+        claim = f"None at this risk limit: {certificate.reason}."
     demand = high if low == high else f"between {low} and {high}"
     flags = ("solver_converged", "certificate_inductive", "reset_feasible")
     return [
@@ -49,7 +49,7 @@ def statements(certificate: Any) -> list[tuple[str, str]]:
         *_reading(graph.binding),
         ("Unsafe", f"{len(graph.unsafe):,} of the states" + (f": {graph.label}" if phased else "")),
         *_aims(graph),
-        ("Budget", repr(certificate.max_risk)),
+        ("Limit", repr(certificate.max_risk)),
         ("Demand", demand if certificate.certificate_inductive else "not established"),
         ("Claim", claim),
         *(("" if index else "Assumes", line) for index, line in enumerate(_assumptions(certificate))),

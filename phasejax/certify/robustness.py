@@ -1,4 +1,4 @@
-"""How much model error a budget absorbs, and how much a shield gives away by never randomising."""
+"""How much model error a risk limit absorbs, and how much a shield gives away by never randomising."""
 
 import dataclasses
 import functools

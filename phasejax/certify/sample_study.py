@@ -1,4 +1,4 @@
-"""What a statistically valid set of kernels costs, over sample budgets and chances of missing the truth."""
+"""What a statistically valid set of kernels costs, over sample sizes and chances of missing the truth."""
 
 import dataclasses
 from collections.abc import Sequence

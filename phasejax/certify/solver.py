@@ -1,4 +1,4 @@
-"""From a graph and a budget to certificates."""
+"""From a graph and a risk limit to certificates."""
 
 import dataclasses
 import functools
@@ -225,16 +225,16 @@ class Problem(Generic[Kind]):
             )
         if low > self.max_risk:
             reason = (
-                f"the risk from the worst reset is at least {rounded(low, up=False)}, which exceeds the "
-                f"budget; a budget of {rounded(high, up=True)} can be met"
+                f"the risk from the worst start state is at least {rounded(low, up=False)}, which exceeds "
+                f"the risk limit; a limit of {rounded(high, up=True)} can be met"
             )
             if isinstance(graph, PhaseGraph) and by_time is None and low == 1:
                 reason += ". That is for endless play; for one episode, give its length as the horizon"
             return dataclasses.replace(certificate, status="infeasible", reason=reason)
         if high > self.max_risk:
-            reason = f"undecided: the budget {self.max_risk!r} lies between the bounds {low!r} and {high!r}"
+            reason = f"undecided: the limit {self.max_risk!r} lies between the bounds {low!r} and {high!r}"
             if isinstance(graph, PhaseGraph) and not self.max_risk:
-                reason += "; no policy is surely safe, so give a budget above 0"
+                reason += "; no policy is surely safe, so give a risk limit above 0"
             if graph.goal is not None and by_time is None:
                 reason += "; where the player can stall almost for ever, give a horizon"
             return _exact(certificate) or dataclasses.replace(certificate, status="invalid", reason=reason)
@@ -323,7 +323,7 @@ class _FlatProblem(Problem[Graph]):
     def _decided(
         self, solver: Solver, case: Case, bounds: Bounds, radius: Any, floor: int, watch: Watch
     ) -> Certificate:
-        """The certificate, with the bounds tightened first if the budget lies between them."""
+        """The certificate, with the bounds tightened first if the risk limit lies between them."""
         resets = self.graph.initial
         if bounds.lower[resets].max() <= self.max_risk < bounds.upper[resets].max():
             solver.tighten(case, bounds, watch)
@@ -369,7 +369,7 @@ class _PhaseProblem(Problem[PhaseGraph]):
 
 
 def _exact(certificate: Certificate) -> Certificate | None:
-    """Rounding up loses a risk that equals a round budget. The validator may accept the round values."""
+    """Rounding up loses a risk that equals a round limit. The validator may accept the round values."""
     by_time = certificate.upper_by_time
     values = certificate.upper if by_time is None else by_time
     digits = 11 if certificate.precision == "float64" else 4

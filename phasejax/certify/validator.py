@@ -207,7 +207,7 @@ def _claims(graph: AnyGraph, certificate: Certificate) -> str | None:
     if not certificate.certificate_inductive:
         return f"the certificate is {certificate.status}, but says that it is not inductive"
     if (certificate.status, certificate.reset_feasible) != (status, high <= certificate.max_risk):
-        return f"a demand of {high!r} at a budget of {certificate.max_risk!r} is {status}, not as claimed"
+        return f"a demand of {high!r} at a limit of {certificate.max_risk!r} is {status}, not as claimed"
     return None
 
 

@@ -13,7 +13,7 @@ COMMANDS = {
     "compare": "share one policy across phases, or specialise?",
     "reproduce": "run a table or a figure of the paper",
     "certify": "bound the probability of ever reaching an unsafe state",
-    "shield": "train in a game with and without shields, and test the budget",
+    "shield": "train in a game with and without shields, and test the risk limit",
     "shift": "did the environment really move, or is that noise?",
 }
 

@@ -39,7 +39,7 @@ class Command:
     bottleneck, closed_trap, two_goal); a PRISM, JANI, DRN or UMB file; a saved graph; or a saved
     certificate, which is rechecked."""
     max_risk: float | None = None
-    """The budget; 0.1 by default."""
+    """The risk limit; 0.1 by default."""
     player: int | None = None
     """Whose risk, in a game; player 0 by default."""
     size: int | None = None
@@ -90,7 +90,7 @@ class Command:
     precision: str | None = None
     """float64 or float32; by default the better that the device has."""
     margin: bool = False
-    """Also bracket the largest radius that fits the budget."""
+    """Also bracket the largest radius that meets the risk limit."""
     save: Path | None = None
     """A folder for the certificate and its graph."""
     json: bool = False

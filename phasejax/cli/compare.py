@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Command(World):
-    """Train a shared policy, a multihead policy and specialists on equal budgets, and say which to use.
+    """Train a shared policy, a multihead policy and specialists for equal steps, and say which to use.
 
     For example: phasejax compare pendulum --phases 2 --steps 5e5 --hidden 64 64 --plot study.png
     """

@@ -31,7 +31,7 @@ class Command:
     seeds: int | None = None
     """How many seeds; by default the paper's number."""
     budget_share: float = 1.0
-    """This share of every budget."""
+    """Train for this share of the paper's steps."""
     stagger: bool = False
     """Spread the parallel environments over the cycle, which the paper does not."""
     threshold: float = 0.1

@@ -41,7 +41,7 @@ class Command:
     log_gap: bool = False
     """Keep the opponent gap of training in the metrics of the saved runs."""
     audit: str = "failed"
-    """Which learned shields to audit: those that failed the gate, all or none."""
+    """Which learned shields to audit: those that failed the safety test, all or none."""
     checkpoint: Path | None = None
     """A folder that keeps every run. The same command goes on from it, and other radii may share it."""
     plot: Path | None = None

@@ -1,4 +1,4 @@
-"""One game under several conditions, with matched seeds and budgets."""
+"""One game under several conditions, with matched seeds and steps."""
 
 import contextlib
 import dataclasses

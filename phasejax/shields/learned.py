@@ -239,7 +239,7 @@ class Shielding(Stage):
         return learners, carried.replace(model=model)
 
     def open_shield(self) -> Shielded:
-        """The shield before any model. No budget is feasible, and all actions cost alike: none is masked."""
+        """The shield before any model. No limit can be met, and all actions cost alike: none is masked."""
 
         def no_model(layout: KernelBuilder) -> ShieldTables:
             blank, floors, levels = layout.blank, self.floors, 1 if self.averages else self.levels

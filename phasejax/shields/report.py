@@ -24,7 +24,7 @@ _HEADER = (
     "Return",
     "Violations",
     "Worst [95% interval]",
-    "Gate",
+    "Passed",
     "In training",
     "Uncertified",
     "Floor",
@@ -37,7 +37,7 @@ _CURVES = {
 _KEY = (
     "Proven counts the seeds in which every player's 95% interval lies within the risk limit. Return is an "
     "episode's, with its deviation over seeds. Violations is the share of frozen episodes with an unsafe "
-    "step; Worst is that of the worst seed and player; In training is its mean over the rollouts. Gate "
+    "step; Worst is that of the worst seed and player; In training is its mean over the rollouts. Passed "
     "counts the seeds in which no player's 99.9% lower confidence limit exceeds the risk limit. Uncertified "
     "is the share of all episodes in training, and then in evaluation, that no bound covered."
 )

@@ -54,7 +54,7 @@ class Safety:
         rate, lower, upper = (np.ravel(v)[worst] for v in (self.violation_rate, self.lower, self.upper))
         return (
             f"Risk limit of {self.max_risk:g}: {'proven' if self.proven.all() else 'NOT PROVEN'}. "
-            f"Safety gate at {self.max_risk:g}: {'passed' if self.passed.all() else 'FAILED'}. The highest "
+            f"Safety test: {'passed' if self.passed.all() else 'FAILED'}. The highest "
             f"share of episodes with a violation is {rate:.4f} (95% interval {lower:.4f} to {upper:.4f}, "
             f"{self.episodes:,} episodes).\n{self.claim}"
         )

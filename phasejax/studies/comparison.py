@@ -198,7 +198,7 @@ def matched_jobs(
     evaluations: int,
     others: Sequence[PPO] = (),
 ) -> dict[str, Job]:
-    """Runs with `ppo`, on a budget that each could also use exactly with any of the settings `others`."""
+    """Runs with `ppo`, for steps that each could also use exactly with any of the settings `others`."""
     last_stages = [
         plan(env, architecture, settings, steps)[-1]
         for architecture in architectures.values()

@@ -1,4 +1,4 @@
-"""Advice from a small share of the budget."""
+"""Advice from a small share of the training steps."""
 
 import math
 import os
@@ -129,7 +129,7 @@ def advise(study: Study, steps: int) -> Pilot:
     elif not now.sign:
         reason = "The seeds do not part the two yet; raise share or seeds."
     elif projected.sign != now.sign:
-        reason = "The lead may not last to the full budget; raise share."
+        reason = "The lead may not last through all the training steps; raise share."
     elif doublings and why and why.regime == "starved" and why.heterogeneous:
         reason = (
             "Short pilots starve specialists, and these phases differ, so they may yet overtake; raise share."

@@ -1,4 +1,4 @@
-"""From what a sweep is asked to vary to each point's environment, budget and settings."""
+"""From what a sweep is asked to vary to each point's environment, steps and settings."""
 
 import dataclasses
 import inspect

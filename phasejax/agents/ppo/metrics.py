@@ -1,4 +1,4 @@
-"""Training metrics, summed into a fixed number of bins, so that memory does not grow with the budget."""
+"""Training metrics, summed into a fixed number of bins, so that memory does not grow with the steps."""
 
 import math
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""How an architecture spends a budget: as a list of stages, chosen before anything is traced."""
+"""How an architecture spends its steps: as a list of stages, chosen before anything is traced."""
 
 import itertools
 from collections.abc import Sequence

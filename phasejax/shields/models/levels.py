@@ -88,7 +88,7 @@ class Model(Frozen):
     first_model_episodes: Int[Array, ""]
     """Of those, begun before there was a model. They are uncertified."""
     uncertified_episodes: Int[Array, " players"]
-    """Those, and the episodes under a model in which the budget was infeasible."""
+    """Those, and the episodes under a model in which the risk limit was infeasible."""
 
 
 def soft_response(

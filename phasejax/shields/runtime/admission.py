@@ -229,7 +229,7 @@ def _tables(env: Environment, certificate: Certificate, player: int, actions: in
             loose += f". That is for endless play; for one episode, solve with horizon={env.episode_steps}"
         raise ValueError(
             f"max_risk={certificate.max_risk:g} is {verdict} for player {player}, whose demand is "
-            f"{rounded(certificate.demand, up=True)}; the smallest feasible budget for a shield is "
+            f"{rounded(certificate.demand, up=True)}; the smallest risk limit that a shield can meet is "
             f"{rounded(demand, up=True)}{loose}"
         )
     return tables

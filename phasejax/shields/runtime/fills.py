@@ -1,4 +1,4 @@
-"""What an action costs, and how its budget is shared among successors, in float32 rounded toward danger.
+"""What an action costs, and how the risk left is shared among successors, in float32 rounded toward danger.
 
 Every bound here holds in exact arithmetic for the unrounded model, in whatever order the device sums. None
 uses a matrix product, so reduced-precision matrix units play no part.
@@ -64,7 +64,7 @@ def slack(
 
 
 def commit(bound: Float[ArrayLike, "*shape"], slack: Float[ArrayLike, "*shape"]) -> Float[Array, "*shape"]:
-    """The budget W = min(1, V + λ) that a successor inherits."""
+    """The remaining risk W = min(1, V + λ) that a successor inherits."""
     return jnp.minimum(jnp.add(bound, slack), 1)
 
 

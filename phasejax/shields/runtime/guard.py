@@ -1,4 +1,4 @@
-"""The shield of one player through one episode: its mask, the action that it plays, and its next budget."""
+"""The shield of one player through one episode: its mask, the action that it plays, and the risk left."""
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ class Guard(Frozen):
 
     @property
     def spends(self) -> Bool[Array, ""]:
-        """Otherwise the budget stands still and, short of a goal, only the safest actions are allowed."""
+        """Otherwise `budget` stands still and, short of a goal, only the safest actions are allowed."""
         return self.certified & ~self.decided
 
 

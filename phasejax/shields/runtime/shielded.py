@@ -40,7 +40,7 @@ class ShieldedState(State):
 
 
 class Shielded(Wrapper):
-    """`env` with its actions masked, and a budget that bounds the risk of the rest of the episode.
+    """`env` with its actions masked, so that the episode's risk stays within the limit.
 
     Build one with `shield`. `info["shield_…"]` says what the shield did; `shield` lists the keys.
     """
@@ -140,7 +140,7 @@ class Shielded(Wrapper):
         return self.replace(floor=raised)
 
     def commitment(self, info: Mapping[str, Array], player: int = 0) -> Float[Array, " states"]:
-        """W: the budget that each state would have inherited, had it followed the step that gave `info`.
+        """W: the remaining risk that each state would inherit, had it followed the step that gave `info`.
 
         Under a PhaseGraph's certificate, it lists the physical states, and under a rule those of the product.
         """
@@ -170,7 +170,7 @@ class Shielded(Wrapper):
         return MultiDiscrete([space.n] * 2) if self._mixes else space
 
     def legal_actions(self, physical: Any, phase: Int[Array, ""]) -> Bool[Array, "*players options"]:  # type: ignore[override]
-        """What the rules allow. The shield's own mask needs the budget, and so comes with each step."""
+        """What the rules allow. The shield's own mask needs the remaining risk, so comes with each step."""
         return jnp.tile(jnp.asarray(self.env.legal_actions(physical, phase)), 1 + self._mixes)
 
     def graph(self, *args: Any, **kwargs: Any) -> Any:
@@ -182,7 +182,7 @@ class Shielded(Wrapper):
     def reset(
         self, key: PRNGKeyArray, *, offset: Float[ArrayLike, ""] | None = None
     ) -> tuple[ShieldedState, TimeStep]:
-        """An `offset` is dropped where it alone puts the start beyond the budget, as just before a trap."""
+        """An `offset` is dropped where it alone puts the start beyond the limit, as just before a trap."""
         begun = self._guarded(*self._inner.reset(key, offset=None))
         if offset is None:
             return begun

@@ -44,7 +44,8 @@ class SampleThreshold(Result):
         least = "" if self.reached.all() else "at least "
         return (
             f"{text_table(('phase', 'limit', 'threshold', 'best share'), rows)}\n"
-            f"Budget: {least}{self.budget():,} with equal shares, {self.thresholds.sum():,} with the best."
+            f"Training steps needed: {least}{self.budget():,} with equal shares, "
+            f"{self.thresholds.sum():,} with the best."
         )
 
 
@@ -66,7 +67,7 @@ def sample_threshold(
     tolerance = checks.number("tolerance", tolerance, above=0)
     points = np.array([checks.whole("each of steps", count) for count in steps], np.int64)
     if len(points) < 2 or np.any(np.diff(points) <= 0):
-        raise ValueError(f"steps must list at least two budgets, in rising order, not {list(steps)}")
+        raise ValueError(f"steps must list at least two numbers, in rising order, not {list(steps)}")
     if np.ma.is_masked(rewards):
         rewards = np.ma.filled(np.ma.asarray(rewards, float), np.nan)
     curves = np.array(rewards, float, ndmin=3)

@@ -28,7 +28,7 @@ Measured = dict[Key, Float[np.ndarray, " seeds"]]
 
 @dataclass(frozen=True)
 class Row:
-    """One setting, on which `methods` train with the same seeds and budget. The first is the baseline."""
+    """One setting, on which `methods` train with the same seeds and steps. The first is the baseline."""
 
     name: str
     make: Callable[..., Environment]

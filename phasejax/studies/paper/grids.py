@@ -48,7 +48,7 @@ _TOPOLOGIES = [
 
 EXPERIMENTS = {
     "table12": Experiment(
-        "PhaseGridWorld: the budget that one phase needs",
+        "PhaseGridWorld: the training steps that one phase needs",
         [
             _calibration(50, (0, 0), (-0.0410, -0.0400), (-0.0567, -0.0585)),
             _calibration(100, (0, 0), (-0.0420, -0.0417), (-0.0557, -0.0557)),
@@ -74,7 +74,7 @@ EXPERIMENTS = {
         ],
     ),
     "table14": Experiment(
-        "PhaseGridWorld: the density of walls, on a fixed budget",
+        "PhaseGridWorld: the density of walls, with the training steps fixed",
         [
             _row(f"D={d},M={m},T={t}", (*THREE, "warmstart"), values, 3e6, density=d, phases=m, dwell=t)
             for d, m, t, values in (

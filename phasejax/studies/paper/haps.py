@@ -57,7 +57,7 @@ def _geometry(phases: int, methods: Sequence[str]) -> Row:
 
 EXPERIMENTS = {
     "table5": Experiment(
-        "HAPS: budgets, gradient surgery and distillation",
+        "HAPS: training steps, gradient surgery and distillation",
         [
             _row("5M", _CLOCKED, (26.16, 33.52, 43.33)),
             _row("10M", _CLOCKED, (31.16, 35.41, 46.39), millions=10),

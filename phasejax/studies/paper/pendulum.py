@@ -69,7 +69,7 @@ EXPERIMENTS = {
         ],
     ),
     "figure10": Experiment(
-        "PhasePendulum: budgets and entropy for specialists of identical phases",
+        "PhasePendulum: training steps and entropy for specialists of identical phases",
         [
             *(_identical(millions, "multipolicy") for millions in (5, 10, 20)),
             replace(_identical(20, "multipolicy"), name="20M,entropy=0.05", ppo={"entropy_coef": 0.05}),

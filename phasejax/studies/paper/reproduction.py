@@ -77,7 +77,7 @@ def reproduce(
     ]
     listed = None if seeds is None else check_seeds(seeds)
     changes = [f"{setting}={value}" for setting, value in settings.items()]
-    changes += [f"{share:g} of the budget"] * (share != 1)
+    changes += [f"{share:g} of the paper's steps"] * (share != 1)
     title = heading(name, experiment.title, preset, changes)
     if checks.flag("progress", progress):
         print(title, size(chosen, listed), sep="\n", file=sys.stderr, flush=True)

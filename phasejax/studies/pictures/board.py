@@ -19,7 +19,7 @@ Risks = Float[np.ndarray, "rows columns"] | None
 
 
 def risk_scale() -> dict[str, Any]:
-    """The same in every picture, and stretched near 0, where budgets lie."""
+    """The same in every picture, and stretched near 0, where risk limits lie."""
     return {"cmap": "OrRd", "norm": PowerNorm(0.4, vmin=0, vmax=1)}
 
 

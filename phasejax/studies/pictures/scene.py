@@ -115,7 +115,9 @@ class Scene:
         name = subject._title + f", {schedule.label(phase)}" * (schedule.phases > 1 or bool(schedule.names))
         lines = [f"{name}, step {int(state.clock):,} of {int(self._host._stay(state)):,}", *notes]
         if isinstance(state, ShieldedState):
-            lines += [f"player {p}'s budget {float(held.budget):.3g}" for p, held in state.guards.items()]
+            lines += [
+                f"player {p}'s remaining risk {float(held.budget):.3g}" for p, held in state.guards.items()
+            ]
         risks = None
         if self._certificate is not None and self._phased:
             # The first cycle has the most steps left, so its bound holds in the later ones too.
