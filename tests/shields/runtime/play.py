@@ -15,7 +15,10 @@ def reckless(env, state, seen):
     return jnp.where(seen.action_mask[0], cost, -1).argmax()
 
 
-@functools.partial(jax.jit, static_argnames=("episodes", "steps"))
+# It runs for far longer than it compiles, so it is optimised under --quick-compile too.
+@functools.partial(
+    jax.jit, static_argnames=("episodes", "steps"), compiler_options={"xla_backend_optimization_level": 3}
+)
 def violations(env, opponent, *, episodes, steps):
     """In how many episodes a reckless player 0 violates; `opponent` is [states, actions]."""
 
