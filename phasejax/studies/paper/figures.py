@@ -39,12 +39,15 @@ def snapshots(figure: Figure, results: Results) -> None:
     env, dwell = trained.env, trained.row.arguments["dwell"]
     phases = range(0, env.phases, math.ceil(env.phases / SNAPSHOTS))
     times = [phase * dwell + round(SNAPSHOT_AGE * dwell) for phase in phases]
-    figure.set_size_inches(3.2 * len(times), 3.6 * len(trained.runs))
+    figure.set_size_inches(3.2 * len(times), 3.7 * len(trained.runs) + 0.7)
     grid = figure.subplots(len(trained.runs), len(times), squeeze=False)
     for line, (method, run) in zip(grid, trained.runs.items(), strict=True):
         for axes, state in zip(line, states_at(env, run.policy[0], times), strict=True):
             Scene(env, None, axes).paint(state, method)
-            axes.get_legend().set_visible(axes is grid[-1, 0])
+            key = axes.get_legend()
+            key.remove()
+    labels = [text.get_text() for text in key.get_texts()]
+    figure.legend(key.legend_handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
 
 
 def cosine_matrices(figure: Figure, results: Results) -> None:
