@@ -4,10 +4,10 @@
     python benchmarks/campaign.py pursuit --only adaptive    # keeps the other conditions' results
     python benchmarks/campaign.py --table
 
-The learned shield is audited, and so is each variant that fails the gate. If the learned shield fails, and no
-padding passes while certified, the other radii that every seed's margin allows are tried in turn. A file is
-rewritten after every round, so a run that is cut short keeps its results. Give each game a process of its own
-to have its own peak memory.
+The learned shield is audited, and so is each variant that fails the safety test. If the learned shield fails,
+and no padding passes while certified, the other radii that every seed's margin allows are tried in turn. A
+file is rewritten after every round, so a run that is cut short keeps its results. Give each game a process of
+its own to have its own peak memory.
 """
 
 import argparse
@@ -106,23 +106,15 @@ def published():
 
 
 def table():
-    columns = "Proven | Return | Violations | Worst | Gate | In training | Uncertified | Floor"
-    yield f"| Game | Condition | {columns} |"
-    yield "|---" * 10 + "|"
+    yield "| Game | Condition | Proven | Passed | Return | Worst | In training | Uncertified |"
+    yield "|---" * 8 + "|"
     results = published()
-    for name in GAMES:
-        if name not in results:
-            yield f"| {name.title()} | not run |" + " |" * 8
-            continue
-        game = results[name]
+    for game in (results[name] for name in GAMES if name in results):
         order = sorted(
             game["conditions"].values(), key=lambda c: (c["variant"], not c["radius"], c["radius"])
         )
         for at, condition in enumerate(order):
-            title = f"{game['game']}, {round(game['steps'], -4):,} steps"
-            yield f"| {'' if at else title} | {' | '.join(cells(condition, game))} |"
-        for skipped in game["skipped"]:
-            yield f"| | {skipped.title()} shield | infeasible |" + " |" * 7
+            yield f"| {'' if at else game['game']} | {' | '.join(cells(condition, game))} |"
 
 
 def adaptive_table():
@@ -178,24 +170,16 @@ def span(values):
 def cells(condition, game):
     players = game["players"]
     tested = {key: np.array(v, float)[:, players] for key, v in condition["safety"].items() if np.ndim(v)}
-    returns, rates, passed = (
-        tested["episode_return"].mean(1),
-        tested["violation_rate"],
-        tested["passed"].all(1),
-    )
-    worst, lower, upper = (tested[key].flat[rates.argmax()] for key in ("violation_rate", "lower", "upper"))
-    uncertified, floor = condition["training_uncertified_rate"], condition["floor"]
-    frozen, proven = tested["uncertified_rate"].mean(), (tested["upper"] <= game["max_risk"]).all(1)
+    returns, uncertified = tested["episode_return"].mean(1), condition["training_uncertified_rate"]
+    passed, proven = tested["passed"].all(1), (tested["upper"] <= game["max_risk"]).all(1)
+    frozen = tested["uncertified_rate"].mean()
     return [
-        f"variant: {condition['label']}" if condition["variant"] else condition["label"],
-        f"{'yes' if proven.all() else '**no**'} {proven.sum()}/{len(proven)}",
-        f"{returns.mean():.4g} ± {returns.std(ddof=1):.2f}",
-        f"{rates.mean():.3f}",
-        f"{worst:.3f} [{lower:.3f}, {upper:.3f}]",
-        f"{'pass' if passed.all() else '**fail**'} {passed.sum()}/{len(passed)}",
+        condition["label"],
+        *(str(seeds.sum()) if seeds.all() else f"**{seeds.sum()}**" for seeds in (proven, passed)),
+        f"{returns.mean():.4g}±{returns.std(ddof=1):.2f}",
+        f"{tested['violation_rate'].max():.3f}",
         f"{np.array(condition['training_violation_rate'])[:, players].mean():.3f}",
         f"{np.array(uncertified)[:, players].mean():.2f}, {frozen:.2f}" if uncertified else "",
-        span(floor),
     ]
 
 

@@ -1,6 +1,6 @@
 """The runs of docs/results/paper.md, with every seed's values kept in one CSV file.
 
-    python benchmarks/paper.py                       # all of them
+    python benchmarks/paper.py                       # those that the file lacks
     python benchmarks/paper.py --runs aligned two-goal
 
 Each is one `pj.reproduce` call. It resumes from `--checkpoint`, and replaces its own lines of `--results`.
@@ -12,14 +12,20 @@ from pathlib import Path
 
 import pandas
 import tyro
+from filelock import FileLock
 
 import phasejax as pj
 from phasejax.studies.paper.reproduction import EXPERIMENTS
 
 RESULTS = Path(__file__).parent / "results" / "paper.csv"
-KEY = ["exhibit", "preset", "changes", "row", "method"]
+PICTURES = Path(__file__).parents[1] / "docs" / "results"
+COLUMNS = ["run", "exhibit", "preset", "staggered", "row", "method", "quantity", "steps", "seed", "value"]
 PAIR = ["shared", "multipolicy"]
 EXTRAS = ["warmstart", "handoffaware", "handoffwarm", "pcgrad", "cagrad", "distilled", "teacherkl"]
+MORE_SEEDS = range(5, 12)
+"""For a ranking that the first five left undecided. There is no third round."""
+REPEATS = ("identical", "maxjump", "M=10,T=1000,10M", "M=20,T=1000,20M")
+"""Rows of Table 11 with the settings of another row of Table 10 or 11, which has more seeds."""
 
 
 def laptop(name, *rows, **changes):
@@ -27,11 +33,16 @@ def laptop(name, *rows, **changes):
     return {"name": name, "rows": rows or None, "preset": "laptop"} | changes
 
 
+def row_by_row(name):
+    rows = [row.name for row in EXPERIMENTS[name].rows if row.name not in REPEATS]
+    return {f"{name}:{row}": laptop(name, row) for row in rows}
+
+
 RUNS = {
     "pendulum": {"name": "table11", "rows": ["M=2"]},
     "identical": {"name": "table10", "rows": ["h=0"], "seeds": 3},
     "distinct": {"name": "table10", "rows": ["h=1"], "seeds": 3},
-    "table10": laptop("table10"),
+    "warm": {"name": "table14", "rows": ["D=0.25,M=5,T=100"], "methods": ["shared", "warmstart"], "seeds": 3},
     "short": laptop("figure2", "T=100"),
     "long": laptop("figure2", "T=500"),
     "short-staggered": laptop("figure2", "T=100", methods=PAIR, ppo=pj.PPO(stagger=True)),
@@ -40,44 +51,52 @@ RUNS = {
     "geometry-20": laptop("table9", "M=20"),
     "aligned": laptop("table16", "aligned"),
     "bottleneck": laptop("table16", "bottleneck"),
-    "closed-trap": laptop("table16", "closed_trap", seeds=12),
+    "closed-trap": laptop("table16", "closed_trap"),
     "two-goal": laptop("figure12", "rho=0.9"),
     "methods": laptop("table14", "D=0.25,M=5,T=100", methods=PAIR + EXTRAS, seeds=5),
-    "warm": {"name": "table14", "rows": ["D=0.25,M=5,T=100"], "methods": ["shared", "warmstart"], "seeds": 3},
-    "table5": laptop("table5", "5M"),
-    "table6": laptop("table6", methods=["shared", "shared-wide", "shared-deep"]),
-    "table7": laptop("table7", "neighbour"),
+    # "long" has the other methods of these two rows.
+    "table5": laptop("table5", "5M", methods=["multipolicy+clock"]),
+    "table6": laptop("table6", methods=["shared-wide"]),
     "table8": laptop("table8", "M=10,T=500", methods=["multipolicy", "warmstart"]),
     "table12": laptop("table12"),
     "table13": laptop("table13", "Z=128", methods=["shared", "multihead"]),
     "table15": laptop("table15", "B0=1M,D=0.25,M=5", methods=[*PAIR, "multipolicy+clock"]),
     "figure8": laptop("figure8"),
     "figure9": laptop("figure9"),
-    "figure10": laptop("figure10", "5M", "10M"),
+    "figure10": laptop("figure10", "10M", seeds=3),
     "figure11": laptop("figure11", "5M"),
-    "figure13": laptop("figure13", "closed_trap", seeds=12),
-} | {f"table11:{row.name}": laptop("table11", row.name) for row in EXPERIMENTS["table11"].rows}
+    "more:h=1": laptop("table10", "h=1", methods=["shared", "multihead"], seeds=MORE_SEEDS),
+    "more:methods": laptop("table14", "D=0.25,M=5,T=100", methods=[*PAIR, "warmstart"], seeds=MORE_SEEDS),
+    "more:two-goal": laptop("figure12", "rho=0.9", methods=["shared", "multihead+clock"], seeds=MORE_SEEDS),
+    "more:closed-trap": laptop("figure13", "closed_trap", seeds=MORE_SEEDS),
+    **row_by_row("table10"),
+    **row_by_row("table11"),
+}
 
 
-def record(result, path):
-    labels = {"exhibit": result.name, "preset": result.preset, "changes": ", ".join(result.changes)}
-    new = result.to_frame().assign(**labels)[[*KEY, "quantity", "steps", "seed", "value"]]
-    old = pandas.read_csv(path, converters={"changes": str}) if path.exists() else None
-    lines = pandas.concat([old, new]).drop_duplicates([*KEY, "quantity", "seed"], keep="last")
-    lines.sort_values(KEY[:4], kind="stable").to_csv(path, index=False, float_format="%.6g")
+def stored(path):
+    return pandas.read_csv(path) if path.exists() else pandas.DataFrame(columns=COLUMNS)
 
 
-def main(
-    runs: tuple[str, ...] = tuple(RUNS), results: Path = RESULTS, checkpoint: Path = Path("paper-runs")
-) -> None:
+def record(name, lines, path):
+    # One process a core, each with its own `--runs` and `--checkpoint`, may share the file.
+    with FileLock(path.with_suffix(".lock")):
+        old = stored(path)
+        lines = pandas.concat([old[old.run != name], lines.assign(run=name)])[COLUMNS]
+        lines.sort_values("run", kind="stable").to_csv(path, index=False, float_format="%.6g")
+
+
+def main(runs: tuple[str, ...] = (), results: Path = RESULTS, checkpoint: Path = Path("paper-runs")) -> None:
     if unknown := set(runs) - set(RUNS):
-        sys.exit(f"there is no run {min(unknown)!r}; choose from {', '.join(RUNS)}")
-    for name in runs:
+        sys.exit(f"there is no run {min(unknown)!r}; choose from {' '.join(RUNS)}")
+    done = set(stored(results).run)
+    for name in runs or [name for name in RUNS if name not in done]:
         result = pj.reproduce(**RUNS[name], checkpoint=checkpoint, progress=sys.stderr.isatty())
         print(result, flush=True)
-        record(result, results)
-        if result.figure:
-            result.plot(f"{checkpoint}-{name}.png")
+        labels = {"exhibit": result.name, "preset": result.preset, "staggered": "ppo" in RUNS[name]}
+        record(name, result.to_frame().assign(**labels), results)
+        if name.startswith("figure"):
+            result.plot(PICTURES / f"{name}.png")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Why does the warm start trail Shared in Table 14's row D=0.25, M=5, T=100, where the paper has it ahead?
 
-    python benchmarks/warm_start.py    # about 110M steps
+    python benchmarks/warm_start.py    # 132M steps, of which 63M are shared with paper.py
 
 It varies the maps and the blind policy's share of the steps, and scores every run with deterministic and
 with sampled actions. Then `python benchmarks/tables.py` writes the table in docs/results/paper.md anew.
@@ -15,9 +15,9 @@ import phasejax as pj
 
 RESULTS = Path(__file__).parent / "results" / "warm_start.csv"
 PAIR = {"shared": pj.Shared(), "warmstart": pj.WarmStart()}
-SHARES = {f"share={share}": pj.WarmStart(pretrain_share=share) for share in (0.05, 0.6)}
-RUNS = [(0, range(5), PAIR | SHARES), *((maps, [maps], PAIR) for maps in range(1, 9))]
-"""The maps' seed, the training seeds and the methods. `pj.reproduce` uses maps 0."""
+SHARES = {"multipolicy": pj.Multipolicy(), "long warmstart": pj.WarmStart(pretrain_share=0.6)}
+RUNS = [(0, range(5, 12), PAIR | SHARES), *((maps, [maps], PAIR) for maps in range(1, 9))]
+"""The maps' seed, the training seeds and the methods. Table 14 has maps 0, where seeds 0 to 4 show the gap."""
 
 
 def main(results: Path = RESULTS, checkpoint: Path = Path("paper-runs")) -> None:
@@ -27,7 +27,7 @@ def main(results: Path = RESULTS, checkpoint: Path = Path("paper-runs")) -> None
         trained = pj.sweep(
             lambda maps, env=env: env,
             [{"maps": maps}],
-            steps=3_000_000,
+            steps=3_000_320,  # As `reproduce` rounds it, to whole rollouts for every phase.
             seeds=list(seeds),
             architectures=methods,
             ppo=pj.PPO(hidden=(64, 64)),
