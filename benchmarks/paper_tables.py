@@ -44,7 +44,9 @@ def setting(table, name):
 def stored():
     lines = pandas.read_csv(RESULTS / "paper.csv")
     lines["setting"] = list(map(setting, lines.exhibit, lines.row))
-    found = defaultdict(dict)
+    # A picture's one seed is also in a table's run, which comes first.
+    lines["seeds"] = lines.groupby("run").seed.transform("nunique")
+    lines, found = lines.sort_values("seeds", ascending=False, kind="stable"), defaultdict(dict)
     for key, seeds in lines.groupby(["setting", "preset", "staggered", "method", "quantity"], sort=False):
         found[key[:3]][key[3:]] = seeds.groupby("seed").value.first()
     return dict(found)

@@ -17,7 +17,7 @@ RESULTS = Path(__file__).parent / "results" / "warm_start.csv"
 PAIR = {"shared": pj.Shared(), "warmstart": pj.WarmStart()}
 SHARES = {"multipolicy": pj.Multipolicy(), "long warmstart": pj.WarmStart(pretrain_share=0.6)}
 RUNS = [(0, range(5, 12), PAIR | SHARES), *((maps, [maps], PAIR) for maps in range(1, 9))]
-"""The maps' seed, the training seeds and the methods. Table 14 has maps 0, where seeds 0 to 4 show the gap."""
+"""The maps' seed, the training seeds and the methods. Table 14 uses maps 0."""
 
 
 def main(results: Path = RESULTS, checkpoint: Path = Path("paper-runs")) -> None:

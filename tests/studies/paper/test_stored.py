@@ -10,7 +10,7 @@ from scipy import stats
 
 import phasejax as pj
 
-BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 paper, tables = (
     SimpleNamespace(**runpy.run_path(str(BENCHMARKS / name))) for name in ("paper.py", "paper_tables.py")
 )
@@ -41,7 +41,8 @@ def test_a_lead_pairs_the_seeds_that_both_methods_have_across_tables():
     )
     assert len(own) < len(shared)
     lead = tables.differences("table5", "5M", "laptop")["multipolicy+clock", "reward"]
-    assert lead.ours.interval == pytest.approx(stats.ttest_rel(own, shared[own.index]).confidence_interval())
+    expected = stats.ttest_rel(own, shared[own.index]).confidence_interval()
+    assert lead.ours.interval == pytest.approx(tuple(expected))
     assert lead.paper == pytest.approx(43.33 - 26.16)
 
 
