@@ -266,4 +266,5 @@ TABLES = {
     "paper-handoffs": handoffs,
     "paper-methods": functools.partial(by_method, WARM_ROW, extras=True),
     "paper-warm-start": warm_start,
+    "paper-warm-large": functools.partial(by_method, WARM_ROW, preset="paper"),
 }

@@ -68,10 +68,12 @@ def budgets_and_entropy(figure: Figure, results: Results) -> None:
             _means(curves, run.curve_steps, np.asarray(run.curve).T, label)
             # A Gaussian's entropy is log σ + ½ log 2πe.
             deviation = np.exp(np.asarray(run.metrics["entropy"]) - math.log(2 * math.pi * math.e) / 2)
-            spreads.semilogy(run.metric_steps, deviation.mean(0), label=label)
+            spreads.plot(run.metric_steps, deviation.mean(0), label=label)
     for axes, name in ((curves, "reward per step"), (spreads, "deviation of the action")):
         axes.set(xlabel="steps of one seed", ylabel=name)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    low, high = spreads.dataLim.intervaly
+    spreads.set_yscale("log" if high > 10 * low else "linear")
     curves.legend(frameon=False)
 
 
