@@ -95,7 +95,7 @@ def main(runs: tuple[str, ...] = (), results: Path = RESULTS, checkpoint: Path =
         print(result, flush=True)
         labels = {"exhibit": result.name, "preset": result.preset, "staggered": "ppo" in RUNS[name]}
         record(name, result.to_frame().assign(**labels), results)
-        if name.startswith("figure"):
+        if name.startswith("figure") and results == RESULTS:
             result.plot(PICTURES / f"{name}.png")
 
 

@@ -20,7 +20,7 @@ RESULTS = Path(__file__).parent / "results"
 NETWORKS = {"laptop": "[64, 64]", "paper": "[256, 256]"}
 COLOURS = {"agrees": "#0072b2", "disagrees": "#d55e00", "undecided": "#888888"}
 SIGNS = {"agrees": "✓", "disagrees": "**✗**", "undecided": "?", None: ""}
-REDRAWN = ("figure11", "figure13")
+REDRAWN = ("figure10", "figure11", "figure13")
 """These print values of Tables 10 and 16 again, so their rankings are not counted twice."""
 PARTS = ("gain", "cost")
 """Table 16 splits each difference into these, which are no further rankings."""
@@ -85,6 +85,7 @@ class Ranked(NamedTuple):
         return f"{with_margin(self.ours, digits, '+')}{paper} {SIGNS[self.verdict]}".strip()
 
 
+@functools.cache
 def differences(table, name, preset):
     """{(method, quantity): Ranked}, for each method that has run beside the row's first."""
     row, run, found = ROWS[table, name], values(table, name, preset), {}
@@ -97,10 +98,20 @@ def differences(table, name, preset):
     return found
 
 
+@functools.cache
+def distinct_claims():
+    """(table, row, cell) of each. One that several tables make with the same sign is listed once."""
+    found = {}
+    for (table, name), row in ROWS.items():
+        for cell, lead in claims(row).items() if table not in REDRAWN else ():
+            found.setdefault((setting(table, name), row.methods[0], cell, lead > 0), (table, name, cell))
+    return list(found.values())
+
+
 def rankings(preset):
-    for table, name in ROWS:
-        if table not in REDRAWN:
-            yield from ((table, each) for each in differences(table, name, preset).values() if each.paper)
+    for table, name, cell in distinct_claims():
+        if ranked := differences(table, name, preset).get(cell):
+            yield table, ranked
 
 
 def environment(table):
@@ -121,8 +132,7 @@ def score(table, name, preset, cell, digits):
 
 
 def counts():
-    total = sum(len(claims(row)) for (table, _), row in ROWS.items() if table not in REDRAWN)
-    lines = []
+    total, lines = len(distinct_claims()), []
     for preset, widths in NETWORKS.items():
         found = Counter(each.verdict for _, each in rankings(preset))
         lines.append([widths, *(found[verdict] for verdict in COLOURS), total - found.total()])
@@ -243,7 +253,8 @@ def picture():
         key.plot([], marker, color="black", ms=4, label=f"{widths} networks")
     key.plot([], color="0.5", linewidth=0.8, label="our 95% interval")
     key.plot([], ":", color="0.5", label="equal to the paper")
-    key.legend(loc="center", frameon=False, fontsize=12)
+    key.fill([], color=COLOURS["agrees"], alpha=0.1, linewidth=0, label="the same sign")
+    key.legend(title="Axes are logarithmic,\nbut linear near 0", loc="center", frameon=False, fontsize=12)
     key.set_axis_off()
     return figure
 
