@@ -156,14 +156,14 @@ def by_method(*rows, preset="laptop", extras=False):
     lines = []
     for table, name in rows:
         row, run, digits = ROWS[table, name], values(table, name, preset), DIGITS[environment(table)]
-        found, label = differences(table, name, preset), f"{title(table)}, `{name}`"
+        found = differences(table, name, preset)
+        lines.append([f"**{title(table)}** `{name}`", "", "", ""])
         quantity = SAFE_GOAL if table == "figure12" else REWARD
         for method in dict.fromkeys([*row.methods, *(method for method, _ in run if extras)]):
             if (cell := (method, quantity)) in run:
                 lead = found[cell].text(digits) if cell in found else ""
-                lines.append([label, method, len(run[cell]), score(table, name, preset, cell, digits), lead])
-                label = ""
-    return markdown(["Row", "Method", "Seeds", "Score", "Lead over the first"], lines)
+                lines.append([method, len(run[cell]), score(table, name, preset, cell, digits), lead])
+    return markdown(["Method", "Seeds", "Score", "Lead"], lines)
 
 
 def stagger():
