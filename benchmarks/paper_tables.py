@@ -139,7 +139,7 @@ def counts():
     return markdown(["Networks", "Agree", "Disagree", "Undecided", "Not run"], lines)
 
 
-def three(preset, *tables):
+def by_row(preset, *tables):
     """A line for each row that has run: Shared's score, and the leads of Multihead and Multipolicy."""
     lines = []
     for table, name in (key for table in tables for key in ROWS if key[0] == table):
@@ -261,10 +261,10 @@ def picture():
 
 TABLES = {
     "paper-counts": counts,
-    "paper-table10": functools.partial(three, "laptop", "table10"),
-    "paper-table11": functools.partial(three, "laptop", "table11"),
-    "paper-large": functools.partial(three, "paper", "table10", "table11"),
-    "paper-dwell": functools.partial(three, "laptop", "figure2"),
+    "paper-table10": functools.partial(by_row, "laptop", "table10"),
+    "paper-table11": functools.partial(by_row, "laptop", "table11"),
+    "paper-large": functools.partial(by_row, "paper", "table10", "table11"),
+    "paper-dwell": functools.partial(by_row, "laptop", "figure2"),
     "paper-stagger": stagger,
     "paper-haps": functools.partial(
         by_method, ("table5", "5M"), ("table6", "5M"), ("table7", "maxjump"), ("table8", "M=10,T=500")

@@ -23,7 +23,7 @@ class Command:
     list: bool = False
     """Train nothing, and show every table and figure with its size; with a NAME, show its rows."""
     preset: str = "paper"
-    """paper, or laptop for 64 64 networks, which can reverse a ranking."""
+    """paper, or laptop for 64 64 networks, which can change who leads."""
     rows: tuple[str, ...] | None = None
     """Run only these rows."""
     methods: tuple[str, ...] | None = None

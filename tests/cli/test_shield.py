@@ -19,7 +19,8 @@ def test_the_exact_shield_passes_the_gate_and_json_has_the_campaigns_fields(caps
 
 def test_an_infeasible_exact_shield_is_reported_with_the_smallest_budget(capsys):
     assert main(["shield", "pursuit", "--conditions", "exact"]) == 0
-    assert "a shield can meet is 0.2897" in " ".join(capsys.readouterr().out.split())
+    out = " ".join(capsys.readouterr().out.split())
+    assert "the smallest risk limit that a shield can meet is 0.2897" in out
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ class ShieldedState(State):
 
 
 class Shielded(Wrapper):
-    """`env` with its actions masked, so that the episode's risk stays within the limit.
+    """`env` with its actions masked, and an account of the risk that remains for the rest of the episode.
 
     Build one with `shield`. `info["shield_…"]` says what the shield did; `shield` lists the keys.
     """

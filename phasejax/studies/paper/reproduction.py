@@ -51,7 +51,7 @@ def reproduce(
 
     Args:
         name: "table5" to "table16", "figure2", or "figure8" to "figure13".
-        preset: "paper", or "laptop" for [64, 64] networks, which can reverse a ranking.
+        preset: "paper", or "laptop" for [64, 64] networks, which can change who leads.
         rows, methods: run only these. A method that the paper leaves out of a row is added to it.
         seeds: in place of the paper's number of them.
         budget_share: train for this share of the paper's steps.

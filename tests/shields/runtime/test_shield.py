@@ -194,7 +194,7 @@ def test_shielded_players_train_together_and_can_only_swerve():
 def test_an_infeasible_budget_is_refused_with_the_smallest_that_works():
     with pytest.raises(ValueError, match=r"max_risk=0.01 is infeasible.*demand is 0.051462") as refusal:
         pj.shield(PURSUIT, pursuit(0.01))
-    smallest = float(re.search(r"a shield can meet is (\S+)", str(refusal.value))[1])
+    smallest = float(re.search(r"smallest risk limit that a shield can meet is (\S+)", str(refusal.value))[1])
     pj.shield(PURSUIT, pursuit(smallest))
     with pytest.raises(ValueError, match="infeasible in float32"):
         pj.shield(PURSUIT, pursuit(smallest - 2e-7))

@@ -54,7 +54,7 @@ def test_only_missing_runs_are_trained_and_the_others_are_kept(tmp_path, monkeyp
     def reproduce(name, preset="paper", rows=None, **_):
         asked.append((name, rows))
         lines = LINES[LINES.run == "aligned"].drop(columns=["run", "exhibit", "preset", "staggered"])
-        return SimpleNamespace(name=name, preset=preset, to_frame=lambda: lines, plot=lambda path: None)
+        return SimpleNamespace(name=name, preset=preset, to_frame=lambda: lines)
 
     monkeypatch.setattr(pj, "reproduce", reproduce)
     paper.main(results=results)
