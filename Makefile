@@ -18,6 +18,7 @@ test: .venv/.installed-dev
 docs: .venv/.installed-dev
 	PATH=$(CURDIR)/$(BIN):$$PATH $(BIN)/python -m mkdocs build --strict
 
+# With PHASEJAX_TINY=1, it only checks that each cell runs.
 notebooks: .venv/.installed-dev
 	mkdir -p build/notebooks
 	cp notebooks/*.ipynb build/notebooks

@@ -56,7 +56,6 @@ nav:
       - concepts/certificates.md
       - concepts/shields.md
       - concepts/learned-shields.md
-      - concepts/adaptive-shield.md
       - concepts/glossary.md
       - concepts/references.md
   - Results:

@@ -4,6 +4,9 @@
 
 FOLDER holds PRISM models and an expected.json of queries; by default it is ../shared/reference/qvbs. Both
 sides start from a built model. Our time has the analysis, the layout, validation and the hashes.
+
+Each query has a `file`, `constants`, `unsafe`, `chooser` and published `value`. Run `reuse` alone, or it
+reuses what the other parts compiled. In `radii`, Storm's sets are boxes where ours are balls.
 """
 
 import dataclasses

@@ -6,6 +6,10 @@
 
 XLA compiles for a description of the card, and the optimised program is read as text. The settings are 25
 learners at [256, 256], with 8 environments of 256 steps and 80 gradient steps an update.
+
+Matrix kernels are not tuned, and CUDA graphs can hide part of a launch's cost. The host is asked once an
+epoch whether every learner has met its KL stop, once an update whether there is another, and in evaluation
+once in 32 steps.
 """
 
 import math

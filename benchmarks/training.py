@@ -5,6 +5,10 @@
 
 All train a pendulum with the same settings: 8 environments of 256 steps, minibatches of 256, all 10 epochs.
 They take turns, and the median round counts. Stable-Baselines3 is left out if it is not installed.
+
+phasejax's speed comes from running one learner on each core, a sequential rollout that holds only the actor
+and the environment, shuffling without a sort, and an Adam step that updates in place. The limit set by matrix
+products uses the best float32 rate that the run finds on all cores.
 """
 
 import importlib.util

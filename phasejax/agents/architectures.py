@@ -34,7 +34,7 @@ class Architecture(NetworkOptions):
             sees those inputs and the last action, but no reward, and starts afresh with each episode. A
             specialist's starts afresh whenever it takes over. Gradients reach back up to 32 steps. On a
             hidden schedule it is also trained to tell the phase. A method that makes its own batches or
-            gradients, such as `PCGrad`, refuses it.
+            gradients, such as `PCGrad`, refuses it. A subclass with its own field `memory` has none.
 
     Raises:
         TypeError: if `body` is a class, lacks those methods, or is not hashable.
@@ -42,7 +42,15 @@ class Architecture(NetworkOptions):
     """
 
     def stages(self, plain: Stage) -> Sequence[Stage]:
-        """The stages that spend the steps, in order. `plain` would spend them all on plain PPO."""
+        """The stages that spend the steps, in order. `plain` would spend them all on plain PPO.
+
+        Each stage goes on from the weights and normalisers of the one before, with a new optimiser.
+        Specialists that follow a single network start as copies of it, and the last stage's networks are the
+        policy. This runs in Python, before anything is compiled.
+
+        The steps are rounded up to whole passes of one rollout for each phase, and each stage gets at least
+        one pass. Too few steps are refused, with the least that would do.
+        """
         return [plain]
 
     def _check_plan(self, stages: Sequence[Stage]) -> None:

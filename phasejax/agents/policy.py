@@ -138,6 +138,10 @@ class Policy(AbstractPolicy):
         `reset(violated=...)`, which takes a flag for each player. If they are too frequent for the risk
         limit, it warns, and `alarm` turns true. While the limit holds, the chance of that is at most 1% ever.
 
+        An `AdaptiveShield` was tested with the trained network, so its test does not cover a `rule`. If it
+        passed only with sampled actions, the controller warns unless it has a `seed`. Without a shield, a
+        policy that was trained with masks needs `act(obs, action_mask=...)`.
+
         Version 0.1.0 did not save the order of the phases. Give its policies a `schedule`; without one the
         phases are taken in turn, with a warning, or refused if they repeat.
 

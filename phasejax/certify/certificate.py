@@ -24,7 +24,9 @@ class Certificate:
     """
 
     status: Status
-    """Certified (for a sample of start states, if the graph is not `exhaustive`), infeasible or invalid."""
+    """It is "certified" if the validated bound is within `max_risk`, and "infeasible" if the lower bound is
+    over it. It is "invalid" if validation failed, or `max_risk` lies between the two bounds. Where the start
+    states are only a sample (`exhaustive=False`), the first is "certified_on_declared_reset_support"."""
     reason: str | None
     """Why the status is `infeasible` or `invalid`."""
     demand: float

@@ -32,6 +32,9 @@ class Command:
     """Bound the probability of ever reaching an unsafe state, or of not reaching a goal first.
 
     The exit status is 0 if certified, 1 if infeasible, 2 for bad input and 3 if invalid, undecided or failed.
+
+    A saved certificate is rechecked as it was solved, so it takes none of the solver's options. An infeasible
+    one is also solved again, to confirm its lower bound.
     """
 
     target: Positional[str]

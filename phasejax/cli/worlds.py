@@ -21,7 +21,8 @@ _GRIDS = ("aligned", "bottleneck", "closed_trap", "two_goal")
 class World:
     environment: Annotated[str, tyro.conf.Positional, tyro.conf.arg(metavar="ENVIRONMENT")]
     """pendulum, gridworld, haps, one of the grids aligned, bottleneck, closed_trap and two_goal, or your own
-    as my_file.py:make_env, which names an environment or a function that makes one."""
+    as my_file.py:make_env, which names an environment or a function that makes one. Flags such as --dwell go
+    to that function. The file is imported, and what it prints goes to standard error."""
     phases: int | None = None
     """How many phases. Like the flags below, it defaults to the environment's own value."""
     dwell: int | None = None

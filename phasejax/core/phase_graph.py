@@ -27,6 +27,9 @@ class PhaseGraph:
     In a certificate with a horizon, `upper` is the first cycle of `upper_by_time`. The horizon counts from
     the start of the schedule, so a later state's bound covers fewer steps. The state after the last step
     counts, in the phase that would follow.
+
+    For endless play, the solver repeats its backward pass until the values at the end of the cycle settle.
+    The validator checks every step, including the one that closes the cycle.
     """
 
     laws: Graph
@@ -179,7 +182,10 @@ class PhaseGraph:
         return values
 
     def expanded(self) -> Graph:
-        """The same graph with every step's edges written out, for other tools and every option of `solve`."""
+        """The same graph with every step's edges written out, for other tools and every option of `solve`.
+
+        States keep their numbers, so list a goal or a label once for each time at which it holds.
+        """
         check_size(edges=self.num_edges)
         graph = unrolled(self, self.law_at, self.time_in_cycle(np.arange(self.period) + 1))
         return dataclasses.replace(graph, binding=self.binding)

@@ -105,6 +105,9 @@ class Schedule(Frozen):
         that counts down to a boundary stops at that mean. There is one block for each phase, `period` is
         `steps`, and `at`, `elapsed` and `following` are refused, as is all else that needs a timetable.
 
+        That includes `Coordinated`, `cycles`, `drift=True`, `calibrate`, yardsticks, and the diagnostics that
+        replay single blocks, such as `explain`. `reward_by_age` and `decompose` work.
+
         Args:
             transitions: a square matrix. When a stay in phase i ends, row i has the probability of each phase
                 to come next. A phase may follow itself: that is a boundary too, and the clock starts anew.

@@ -298,6 +298,10 @@ class PhaseGridWorld(Environment):
 
         `unsafe` is "hazard", "cut_off" (no path leads to the present goal), or a list of both. The default
         is "hazard" in a world that has hazards, and otherwise "cut_off".
+
+        A risk can be positive and yet too small for float64, as that of being cut off in the default grid is.
+        A risk limit of 0 then gives the status "invalid", so use one such as 1e-9. A subclass that changes
+        the rules needs a graph of its own.
         """
         check_rules(self, PhaseGridWorld)
         walls, hazards = np.asarray(self.walls), None if self.hazards is None else np.asarray(self.hazards)

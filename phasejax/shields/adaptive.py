@@ -33,6 +33,11 @@ class AdaptiveShield(Shared):
     of the least risk that the model can promise. In training, the setting falls after violations and rises
     after safe episodes. The metrics have it as "setting", beside those of `LearnedShield`.
 
+    As the setting rises, the shielded players are freed in the order of their numbers, since freed together
+    they would all rush to the same risky action. The model's transition probabilities are the observed
+    frequencies. It is fitted again at once whenever a player's debt of violations has grown by 10. A way to
+    stay safe for ever is found from the possible successors alone, without regard to the horizon.
+
     After training, fresh episodes test the settings from the tightest up, and the policy keeps the last that
     passed. If none did, training warns, and the shield allows only its safest actions. The test plays up to
     about 8 × max(1,000, 100 / `max_risk`) episodes on top of `steps`. Any `evaluations` come before it.

@@ -50,6 +50,16 @@ class LearnedShield(Shared):
     response, given the player's response to the level before. Responses look 10 steps ahead in the world
     model, without masks.
 
+    The world model is a [64, 64] network that scores each possible successor and predicts the rewards. It is
+    fitted to all play so far, and the players share it. Several opponents count as one team. A posterior over
+    the levels starts uniform at each refresh, and is scored on later play only. Once it puts 95% on the
+    levels from k up, the floor rises to k. A running episode keeps the bounds that it started with.
+
+    The bounds come from value iteration down from 1, with the surely safe states at 0. Every sweep gives a
+    valid bound for the model, so it stops after at most 100 for each floor, and is loose where the safest
+    plan is to wait longer. If no policy meets the risk limit in the model, only the safest actions are
+    allowed, and the episodes are uncertified.
+
     Args:
         max_risk: The risk limit of each shielded player, for one episode.
         mode: "monotone" drops the opponent levels that the posterior rules out, for good. "all_levels" keeps

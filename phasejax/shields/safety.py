@@ -73,6 +73,8 @@ def safety(
 
     Under a shield with a rule or a goal, a violation is also a broken rule or a missed goal.
 
+    In a grid, `info["unsafe"]` always means a hazard, whatever the graph calls unsafe.
+
     Args:
         env: An environment that reports `info["unsafe"]`. If it has no shield, the policy's own is put on it.
         policy: Any that `evaluate` takes.

@@ -195,7 +195,10 @@ class Study(markup.Result):
         return pandas.DataFrame(rows, columns=columns)[columns if self.held_out else columns[:-1]]
 
     def to_csv(self, path: str | os.PathLike[str], *, curves: bool = False) -> None:
-        """Write `to_frame`. A label that a spreadsheet would run, or read as a number, gets a ' in front."""
+        """Write `to_frame`. A label that a spreadsheet would run, or read as a number, gets a ' in front.
+
+        The file is in UTF-8, with a byte-order mark.
+        """
         frame = self.to_frame(curves=curves)
         frame["architecture"] = ["'" * bool(_NOT_TEXT.match(name)) + name for name in frame["architecture"]]
         # Without the byte-order mark, Excel does not take the file for UTF-8.
@@ -205,7 +208,7 @@ class Study(markup.Result):
     def plot(self, path: Any = None) -> "Figure":
         """Learning curves, final scores, and reward by phase age and by named phase. `path` saves it too.
 
-        Labels of over 28 characters are shortened.
+        Labels of over 28 characters are shortened. Named phases are shown if there are at most 32.
         """
         figure = self._chart().draw(
             "curves", "finals", *["phases"] * self._shows_phases, *["ages"] * bool(self.by_age)

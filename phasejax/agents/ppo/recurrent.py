@@ -1,4 +1,8 @@
-"""A gated recurrent unit (Cho et al., 2014), and minibatches of whole sequences to train it on."""
+"""A gated recurrent unit (Cho et al., 2014), and minibatches of whole sequences to train it on.
+
+The memory is appended to a policy's features, so the rollout, the advantages and the checkpoints carry it
+like any other input. Only the minibatches differ.
+"""
 
 import math
 from collections.abc import Callable

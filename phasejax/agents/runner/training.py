@@ -46,6 +46,9 @@ def train(
     An environment that takes `time` is refused before training if random play meets a NaN from its arrays in
     a reward or an observation. A time series that is shorter than an episode gets a warning.
 
+    A CPU trains one seed or specialist on each core. An accelerator batches them over all local devices, or
+    over the one that `jax.default_device` picks.
+
     Args:
         env: an environment or a game, shielded or not.
         architecture: such as `Shared()`, or a method.

@@ -68,6 +68,13 @@ def from_gymnasium(
     - **A vector environment** from `make`, `SyncVectorEnv` or `AsyncVectorEnv`, gives only its simulators.
       The library resets them itself, so every autoreset mode has the same result.
 
+    The observation at a phase's first step was made under the phase before. Each environment of each learner
+    has its own simulator, and training uses one host and one device. No worker outlives the run.
+
+    `Coordinated`, `HandoffAware`, `calibrate` and the explanation start episodes from stored states, so they
+    are refused unless a deep copy of the simulator goes on exactly as the original does. `Adaptive` then
+    warns, and keeps one network.
+
     Args:
         make: A name in Gymnasium's registry, or a function of no arguments that builds a new simulator.
         phases: A list with one entry a phase, or one entry. Each is a dict of attributes to set on the

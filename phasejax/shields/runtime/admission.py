@@ -44,6 +44,15 @@ def shield(
     it has a goal, the risk is that of not reaching one within the certificate's horizon, before any unsafe
     state. From the arrival on, nothing is masked and nothing is claimed.
 
+    The policy does not observe the automaton's state. A missed goal or a broken rule is counted by
+    `analysis.safety`, but not by the training metric "violation_rate". Tell a controller of one with
+    `reset(violated=True)`. Specialists are refused if a block is shorter than a goal's horizon.
+
+    A specialist's episode is one block, and is certified only if the bound of its first state fits the risk
+    limit. Its shield still looks past the end of the block. At a limit of 0 it therefore hands over only
+    states from which the rest can be played safely. Above 0 it may hand over a state with no safe way on,
+    with a probability within the limit. `shield_violated` counts a handoff into an unsafe state.
+
     Each step's `info` has these entries, with one value a player:
 
     - `shield_action`: the action that was played.

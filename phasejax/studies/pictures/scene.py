@@ -49,6 +49,9 @@ def draw(
     The built-in environments have pictures of their own, and a shield adds each player's remaining risk. Any
     other is drawn by its method `draw(axes, physical, phase)`, or else shows its observation as bars.
 
+    In that method, `physical` holds NumPy arrays and `phase` is an int. Fix the limits of the axes there, so
+    that an animation stays still.
+
     Args:
         env: The environment.
         state: One state, not a batch.
