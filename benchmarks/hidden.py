@@ -4,6 +4,8 @@
 
 `--peer` names a Python with sb3-contrib, to time it too. Rates are in steps a second of process time,
 without compilation. The rivals take turns, and the median round counts.
+
+The targets are 90% of a timetable's rate, and 5 times the peer's.
 """
 
 import subprocess

@@ -84,6 +84,7 @@ def evaluate(
 
     `policy` is a trained `Policy`, any other `AbstractPolicy`, a JAX function of one `TimeStep`, or a table
     of action probabilities. An action that cannot be played is an error, or under `jit` gives NaN scores.
+    In a game, a function plays for every player.
 
     Policies trained with the same seed meet the same random draws, whatever their architecture, and any
     other policy meets those of seed 0. Another `seed` here gives other episodes. `episodes` defaults to the

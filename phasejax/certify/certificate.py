@@ -26,7 +26,7 @@ class Certificate:
     status: Status
     """It is "certified" if the validated bound is within `max_risk`, and "infeasible" if the lower bound is
     over it. It is "invalid" if validation failed, or `max_risk` lies between the two bounds. Where the start
-    states are only a sample (`exhaustive=False`), the first is "certified_on_declared_reset_support"."""
+    states are only a sample, "certified" becomes "certified_on_declared_reset_support"."""
     reason: str | None
     """Why the status is `infeasible` or `invalid`."""
     demand: float

@@ -63,7 +63,7 @@ class Command:
     margin: float | None = None
     """Test three phases, A, B, A, for a recovery to within this."""
     paired: bool = False
-    """Episode i of each phase shares a seed or a start."""
+    """Episode i of each phase shares a seed or a start. With --by-seed, two logs have the same seeds."""
     autocorrelated: bool = False
     """Episodes depend on earlier ones, as a learning agent's do."""
     alpha: float = 0.05

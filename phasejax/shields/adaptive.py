@@ -35,8 +35,11 @@ class AdaptiveShield(Shared):
 
     As the setting rises, the shielded players are freed in the order of their numbers, since freed together
     they would all rush to the same risky action. The model's transition probabilities are the observed
-    frequencies. It is fitted again at once whenever a player's debt of violations has grown by 10. A way to
-    stay safe for ever is found from the possible successors alone, without regard to the horizon.
+    frequencies. It is fitted again at once whenever a player's debt of violations has grown by 10.
+
+    The bound in training assumes that setting 0 is safe, as it is if the player can stay safe for ever,
+    whatever the others do. The shield finds such a way from the possible successors alone, and ignores the
+    horizon. There is one if `certify.solve(game.graph(player), radius=1)` has a demand of 0.
 
     After training, fresh episodes test the settings from the tightest up, and the policy keeps the last that
     passed. If none did, training warns, and the shield allows only its safest actions. The test plays up to

@@ -72,6 +72,9 @@ class Coordinated(Multipolicy):
     500 scores 4.3% under Multipolicy. With the last block treated like any other, only about half of the
     two-goal task's episodes take the safe goal.
 
+    A known failure is that the shared start parks a HAPS platform away from both hotspots, and its copies
+    leave it there. A seed's specialists update together, so on a CPU a seed uses one core.
+
     On an accelerator with many phases and few seeds, expect the shared start to take most of the time, since
     its updates follow one another. This has not been measured.
 

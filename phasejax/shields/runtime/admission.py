@@ -59,6 +59,7 @@ def shield(
     - `shield_replaced`, `shield_replacements`: whether the given action was replaced, and how many have been
       in this episode.
     - `shield_certified`: whether the bound has covered the episode so far. It is false without a shield.
+      A true flag does not show that the model's probabilities are right.
     - `shield_violated`: whether the player has been in a state that the graph calls unsafe, in this episode.
       With a goal: whether it has failed, by that, by the deadline, or by an end of play short of a goal.
     - `shield_arrived`, only with a goal: whether the player has reached one safely and in time.
@@ -98,7 +99,8 @@ def shield(
             the options for the first and then those for the second. A player with no shield plays the first.
 
     Returns:
-        The shielded environment.
+        The shielded environment. Its `replace(env=other)` keeps the shield and swaps the environment inside
+        it. That checks nothing, and the bound need not hold.
 
     Raises:
         TypeError: If `env` cannot be shielded, or `certificate` is not one.

@@ -149,7 +149,7 @@ def read_log(
     Raises:
         ValueError: If a return is missing or no number, a row is ragged, or a number such as `1,234` is
             ambiguous; the message names the row. Also if the column is not found, TensorBoard's steps fall,
-            or there are several runs without `by_seed`.
+            or the paths hold several runs without `by_seed`. A column of seeds is ignored without it.
         ModuleNotFoundError: For event files, if the `tensorboard` extra is not installed.
     """
     checks.whole("the number of paths", len(paths))

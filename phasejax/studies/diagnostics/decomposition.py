@@ -79,6 +79,7 @@ class Decomposition(Result):
 
     The bounds are statistical, not certain. The crossing dwell is L (G + K) / G, if that is past the
     transient. It is None unless one side clearly leads in the transient and the other clearly after it.
+    Training at that dwell gives other policies, so confirm it with another `compare`.
     """
 
     difference: Difference
