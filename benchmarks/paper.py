@@ -22,8 +22,8 @@ PICTURES = Path(__file__).parents[1] / "docs" / "results"
 COLUMNS = ["run", "exhibit", "preset", "staggered", "row", "method", "quantity", "steps", "seed", "value"]
 PAIR = ["shared", "multipolicy"]
 EXTRAS = ["warmstart", "handoffaware", "handoffwarm", "pcgrad", "cagrad", "distilled", "teacherkl"]
-MORE_SEEDS = range(5, 12)
-"""For a ranking that the first five left undecided. There is no third round."""
+AFTER_THREE, AFTER_FIVE = range(3, 12), range(5, 12)
+"""More seeds, for a ranking that the paper's three or five left undecided. There is no third round."""
 REPEATS = ("identical", "maxjump", "M=10,T=1000,10M", "M=20,T=1000,20M")
 """Rows of Table 11 with the settings of another row of Table 10 or 11, which has more seeds."""
 
@@ -65,10 +65,12 @@ RUNS = {
     "figure9": laptop("figure9"),
     "figure10": laptop("figure10", "10M", seeds=3),
     "figure11": laptop("figure11", "5M"),
-    "more:h=1": laptop("table10", "h=1", methods=["shared", "multihead"], seeds=MORE_SEEDS),
-    "more:methods": laptop("table14", "D=0.25,M=5,T=100", methods=[*PAIR, "warmstart"], seeds=MORE_SEEDS),
-    "more:two-goal": laptop("figure12", "rho=0.9", methods=["shared", "multihead+clock"], seeds=MORE_SEEDS),
-    "more:closed-trap": laptop("figure13", "closed_trap", seeds=MORE_SEEDS),
+    "more:h=1": laptop("table10", "h=1", methods=["shared", "multihead"], seeds=AFTER_FIVE),
+    "more:methods": laptop("table14", "D=0.25,M=5,T=100", methods=[*PAIR, "warmstart"], seeds=AFTER_FIVE),
+    "more:two-goal": laptop("figure12", "rho=0.9", methods=["shared", "multihead+clock"], seeds=AFTER_FIVE),
+    "more:closed-trap": laptop("figure13", "closed_trap", seeds=AFTER_FIVE),
+    "more:table12": laptop("table12", seeds=AFTER_THREE),
+    "more:M=2": laptop("table11", "M=2", seeds=AFTER_FIVE),
     **row_by_row("table10"),
     **row_by_row("table11"),
 }
