@@ -62,3 +62,26 @@ def test_only_missing_runs_are_trained_and_the_others_are_kept(tmp_path, monkeyp
     assert len(asked) == len(set(paper.RUNS) - set(kept.run))
     after = pandas.read_csv(results)
     assert after[after.run.isin(LINES.run)].reset_index(drop=True).equals(LINES)
+
+
+def test_the_intervals_in_the_pages_prose_follow_from_the_stored_seeds():
+    def interval(first, second):
+        low, high = stats.ttest_rel(first, second[first.index]).confidence_interval()
+        return (low + high) / 2, (high - low) / 2
+
+    def lead(run, method):
+        scores = LINES[LINES.run == run].pivot(index="seed", columns="method", values="value")
+        return scores[method] - scores.shared
+
+    page = " ".join((BENCHMARKS.parent / "docs/results/paper.md").read_text().split())
+    mean, margin = interval(lead("distinct", "multipolicy"), lead("table10:h=1", "multipolicy"))
+    assert f"raise Multipolicy's lead by {mean:.2f}±{margin:.2f}" in page
+
+    warm = pandas.read_csv(paper.RESULTS.with_name("warm_start.csv")).query("maps == 0")
+    scores = warm.pivot(index=["sampled", "seed"], columns="method", values="value")
+    leads = scores.warmstart - scores.shared
+    mean, margin = interval(leads[True], leads[False])
+    assert f"changes the warm start's lead by {mean:+.3f}±{margin:.3f}" in page
+
+    spread = pandas.concat([lead(run, "warmstart") for run in ("methods", "more:methods")]).std()
+    assert f"a margin of ±{stats.t.ppf(0.975, 2) * spread / 3**0.5:.2f}" in page
