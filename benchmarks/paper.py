@@ -22,6 +22,8 @@ PICTURES = Path(__file__).parents[1] / "docs" / "results"
 COLUMNS = ["run", "exhibit", "preset", "staggered", "row", "method", "quantity", "steps", "seed", "value"]
 PAIR = ["shared", "multipolicy"]
 EXTRAS = ["warmstart", "handoffaware", "handoffwarm", "pcgrad", "cagrad", "distilled", "teacherkl"]
+WARM = {"name": "table14", "rows": ["D=0.25,M=5,T=100"], "methods": ["shared", "warmstart"]}
+TWO_PHASES = {"name": "table11", "rows": ["M=2"]}
 AFTER_THREE, AFTER_FIVE = range(3, 12), range(5, 12)
 """More seeds, for a ranking that the paper's three or five left undecided. There is no third round."""
 REPEATS = ("identical", "maxjump", "M=10,T=1000,10M", "M=20,T=1000,20M")
@@ -39,10 +41,10 @@ def row_by_row(name):
 
 
 RUNS = {
-    "pendulum": {"name": "table11", "rows": ["M=2"]},
+    "pendulum": TWO_PHASES,
     "identical": {"name": "table10", "rows": ["h=0"], "seeds": 3},
     "distinct": {"name": "table10", "rows": ["h=1"], "seeds": 3},
-    "warm": {"name": "table14", "rows": ["D=0.25,M=5,T=100"], "methods": ["shared", "warmstart"], "seeds": 3},
+    "warm": WARM | {"seeds": 3},
     "short": laptop("figure2", "T=100"),
     "long": laptop("figure2", "T=500"),
     "short-staggered": laptop("figure2", "T=100", methods=PAIR, ppo=pj.PPO(stagger=True)),
@@ -71,6 +73,10 @@ RUNS = {
     "more:closed-trap": laptop("figure13", "closed_trap", seeds=AFTER_FIVE),
     "more:table12": laptop("table12", seeds=AFTER_THREE),
     "more:M=2": laptop("table11", "M=2", seeds=AFTER_FIVE),
+    "more:M=5": laptop("table11", "M=5", seeds=AFTER_FIVE),
+    "more:h=0": laptop("table10", "h=0", seeds=AFTER_FIVE),
+    "more:pendulum": TWO_PHASES | {"methods": ["shared", "multihead"], "seeds": AFTER_FIVE},
+    "more:warm": WARM | {"seeds": AFTER_THREE},
     **row_by_row("table10"),
     **row_by_row("table11"),
 }
