@@ -73,8 +73,6 @@ RUNS = {
     "more:closed-trap": laptop("figure13", "closed_trap", seeds=AFTER_FIVE),
     "more:table12": laptop("table12", seeds=AFTER_THREE),
     "more:M=2": laptop("table11", "M=2", seeds=AFTER_FIVE),
-    "more:M=5": laptop("table11", "M=5", seeds=AFTER_FIVE),
-    "more:h=0": laptop("table10", "h=0", seeds=AFTER_FIVE),
     "more:pendulum": TWO_PHASES | {"methods": ["shared", "multihead"], "seeds": AFTER_FIVE},
     "more:warm": WARM | {"seeds": AFTER_THREE},
     **row_by_row("table10"),
