@@ -41,6 +41,7 @@ def row_by_row(name):
 
 
 RUNS = {
+    # A run that does not call `laptop` has the paper's [256, 256] networks.
     "pendulum": TWO_PHASES,
     "identical": {"name": "table10", "rows": ["h=0"], "seeds": 3},
     "distinct": {"name": "table10", "rows": ["h=1"], "seeds": 3},
